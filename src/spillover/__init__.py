@@ -1,0 +1,5 @@
+"""Measure how well image classifiers stand up to adversarial examples made on other models."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

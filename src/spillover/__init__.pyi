@@ -1,0 +1,11 @@
+from . import parts as parts
+from .core.attack import Attack as Attack
+from .core.budget import L2 as L2
+from .core.budget import LInf as LInf
+from .core.errors import SpilloverError as SpilloverError
+from .engine.craft import craft as craft
+from .evaluation.statistics import Score as Score
+from .evaluation.victims import evaluate as evaluate
+from .methods.compose import attack as attack
+from .models.classifier import Classifier as Classifier
+from .models.loaders import load_model as load_model

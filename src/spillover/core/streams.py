@@ -1,0 +1,57 @@
+"""One random stream per image, so that no result depends on batching or on the global seed."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spillover.core.tensors import to_levels
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Draws with one row per image. `host` serves small choices, such as sizes, without a device sync."""
+
+    host: tuple[np.random.Generator, ...]
+    on_device: tuple[torch.Generator, ...]
+    device: torch.device
+
+    @classmethod
+    def for_images(cls, images: Tensor, seed: int, device: torch.device) -> "Streams":
+        """Seed by pixels, not position: an image then draws the same in any batch, order or subset."""
+        keys = [
+            int.from_bytes(hashlib.sha256(f"{seed}:".encode() + pixels.tobytes()).digest()[:8])
+            for pixels in to_levels(images).cpu().numpy()
+        ]
+        host = tuple(np.random.Generator(np.random.SFC64(key)) for key in keys)
+        if device.type == "cpu":
+            return cls(host, (), device)
+        return cls(host, tuple(torch.Generator(device).manual_seed(key) for key in keys), device)
+
+    def __len__(self) -> int:
+        return len(self.host)
+
+    def bits(self, shape: Sequence[int]) -> Tensor:
+        """Uniform int16 values. They cost a tenth as much as floats; `centred` turns them into floats."""
+        drawn = torch.empty((len(self), *shape), dtype=torch.int16, device=self.device)
+        if self.on_device:
+            for row, generator in zip(drawn, self.on_device, strict=True):
+                row.random_(-(2**15), 2**15, generator=generator)
+            return drawn
+        count = math.prod(shape)
+        for flat, stream in zip(drawn.view(len(self), count).numpy(), self.host, strict=True):
+            flat[:] = stream.bit_generator.random_raw(-(-count // 4)).view(np.int16)[:count]
+        return drawn
+
+    def uniform(self, like: Tensor) -> Tensor:
+        """Noise in (-1, 1)."""
+        return centred(self.bits(like.shape[1:]), like.dtype)
+
+
+def centred(bits: Tensor, dtype: torch.dtype) -> Tensor:
+    """Map int16 values evenly onto (-1, 1), never onto zero."""
+    return (bits.to(dtype) + 0.5) / 2**15

@@ -1,0 +1,25 @@
+"""Statistics taken per image, shaped to broadcast against the batch."""
+
+import torch
+from torch import Tensor
+
+
+def image_axes(values: Tensor) -> tuple[int, ...]:
+    return tuple(range(1, values.ndim))
+
+
+def image_mean(values: Tensor) -> Tensor:
+    return values.mean(image_axes(values), keepdim=True)
+
+
+def image_norm(values: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(values, dim=image_axes(values), keepdim=True)
+
+
+def divide(values: Tensor, size: Tensor) -> Tensor:
+    """`values / size`, where a size of zero leaves the values alone."""
+    return values / torch.where(size > 0, size, 1)
+
+
+def to_levels(images: Tensor) -> Tensor:
+    return images.mul(255).round().to(torch.uint8)

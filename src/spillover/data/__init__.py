@@ -1,0 +1,1 @@
+"""Image sources, labels and run folders."""

@@ -1,0 +1,38 @@
+"""Checks on the tensors that callers hand to the Python API."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from spillover.core.errors import require
+
+Labels = Tensor | Sequence[int]
+_ROUNDING = 1e-4
+
+
+def checked_images(images: Tensor, what: str = "images") -> Tensor:
+    require(isinstance(images, Tensor), f"{what} must be a tensor; got {type(images).__name__}.")
+    require(
+        images.ndim == 4 and images.shape[1] in (1, 3) and images.numel(),
+        f"{what} must be shaped (batch, 1 or 3 channels, height, width); got {tuple(images.shape)}.",
+    )
+    require(images.is_floating_point(), f"{what} must be floats in [0, 1]; got {images.dtype}. Divide by 255.")
+    low, high = (bound.item() for bound in images.detach().aminmax())
+    require(
+        low >= -_ROUNDING and high <= 1 + _ROUNDING,
+        f"{what} must lie in [0, 1], but span {low:.3g} to {high:.3g}. "
+        "Pass them unnormalised, and give mean= and std= to load_model.",
+    )
+    return images.detach().clamp(0, 1) if low < 0 or high > 1 else images.detach()
+
+
+def checked_labels(labels: Labels, count: int, classes: int, what: str = "labels") -> Tensor:
+    values = torch.as_tensor(labels).cpu()
+    require(
+        values.shape == (count,) and not values.is_floating_point(),
+        f"{what} must be {count} whole numbers, one per image; got {values.dtype} shaped {tuple(values.shape)}.",
+    )
+    low, high = int(values.min()), int(values.max())
+    require(low >= 0 and high < classes, f"{what} span {low} to {high}, but the model's classes are 0 to {classes - 1}.")
+    return values.long()

@@ -1,0 +1,1 @@
+"""Prepared surrogates and the one attack loop."""

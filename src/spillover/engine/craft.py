@@ -1,0 +1,138 @@
+"""Craft adversarial images: prepare the surrogates once, then run the loop over batches."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from spillover.core.attack import Attack
+from spillover.core.errors import BrokenGradientError, require, some
+from spillover.core.streams import Streams
+from spillover.core.tensors import to_levels
+from spillover.data.tensors import Labels, checked_images, checked_labels
+from spillover.engine.loop import attack_batch, passes_per_member
+from spillover.engine.memory import Batching, keep_freed_memory
+from spillover.engine.network import Network
+from spillover.engine.plan import Job, Plan, check_precision, choose_batch_size
+from spillover.engine.surrogate import Surrogate, prepare
+from spillover.graph.hardware import choose_device
+from spillover.models.classifier import Classifier
+from spillover.models.loaders import ModelLike, load_model
+
+Models = ModelLike | Sequence[ModelLike]
+
+# Each loaded model keeps its last prepared form, so a loop of `craft` calls prepares once.
+_prepared: WeakKeyDictionary[Classifier, tuple[object, Surrogate]] = WeakKeyDictionary()
+
+
+def load_models(models: Models) -> list[Classifier]:
+    return [load_model(model) for model in (models if isinstance(models, list | tuple) else [models])]  # type: ignore[list-item]
+
+
+class Crafter:
+    """An attack ready to run on `count` images of one shape. `plans` repeats an earlier run's choices."""
+
+    def __init__(
+        self,
+        attack: Attack,
+        classifiers: Sequence[Classifier],
+        shape: Sequence[int],
+        count: int,
+        *,
+        seed: int,
+        device: torch.device,
+        precision: str,
+        compile: bool | None,
+        batch_size: int | None,
+        plans: Sequence[Plan] = (),
+    ) -> None:
+        require(isinstance(attack, Attack), "Build the attack first, as in spillover.attack('fpr').")
+        require(classifiers, "An attack needs at least one surrogate.")
+        check_precision(precision)
+        keep_freed_memory()
+        self.attack, self.seed, self.device, self.dtype = attack, seed, device, classifiers[0].dtype
+        example = torch.empty(0, *shape, device=device)
+        profiles = [classifier.profile(example) for classifier in classifiers]
+        self.classes = profiles[0].classes
+        for classifier, profile in zip(classifiers, profiles, strict=True):
+            require(
+                profile.classes == self.classes,
+                f"{classifier.name} has {profile.classes} classes, but {classifiers[0].name} has {self.classes}.",
+            )
+        flops = sum(profile.flops for profile in profiles)
+        self.batching = Batching(min(choose_batch_size(device, flops, batch_size), count))
+        passes = passes_per_member(attack, example) * count
+        self.gradients_per_image = 0
+
+        def prepared(index: int) -> Surrogate:
+            classifier, plan = classifiers[index], plans[index] if plans else None
+            job = Job(device, passes, profiles[index].flops)
+            options: dict[str, Any] = {"precision": precision if passes else "fp32", "compile": compile, "plan": plan}
+            key = (attack.refinements, job, tuple(shape), options, self.batching.size, classifier.checksum())
+            if classifier in classifiers[:index] or _prepared.get(classifier, (None,))[0] != key:
+                network = Network(classifier, shape, device)
+                _prepared[classifier] = key, prepare(network, attack.refinements, job, batch_size=self.batching.size, **options)
+            return _prepared[classifier][1]
+
+        self.surrogates = self.batching.attempt(lambda: [prepared(index) for index in range(len(classifiers))])
+
+    def __call__(self, clean: Tensor, labels: Tensor, names: Sequence[str]) -> Tensor:
+        """Adversarial images on the CPU. `labels` holds the targets of a targeted attack."""
+        return torch.cat(list(self.batching.over(len(clean), lambda rows: self._batch(clean[rows], labels[rows], names[rows]))))
+
+    def _batch(self, clean: Tensor, labels: Tensor, names: Sequence[str]) -> Tensor:
+        count = len(clean)
+        if any(surrogate.plan.compiled for surrogate in self.surrogates):
+            # Filling a short batch costs less than compiling for its size.
+            rows = torch.arange(self.batching.size) % count
+            clean, labels = clean[rows], labels[rows]
+        streams = Streams.for_images(clean, self.seed, self.device)
+        clean = clean.to(self.device, self.dtype).contiguous(memory_format=torch.channels_last)
+        outcome = attack_batch(self.attack, self.surrogates, clean, labels.to(self.device), streams)
+        self.gradients_per_image = outcome.gradients_per_image
+        _refuse(outcome.broken[:count], names, "The surrogate's gradient was NaN, infinite or all zero for")
+        adversarial = self.attack.budget.to_grid(outcome.adversarial, clean)[:count]
+        unchanged = (to_levels(adversarial) == to_levels(clean[:count])).flatten(1).all(1)
+        _refuse(unchanged, names, "The attack's steps round away to nothing for")
+        return adversarial.cpu().contiguous()
+
+
+def _refuse(faulty: Tensor, names: Sequence[str], cause: str) -> None:
+    if named := [name for name, flag in zip(names, faulty.tolist(), strict=True) if flag]:
+        raise BrokenGradientError(f"{cause} {some(named)}. Going on would make the victims look robust.")
+
+
+@torch.inference_mode(False)
+def craft(
+    attack: Attack,
+    surrogate: Models,
+    images: Tensor,
+    labels: Labels,
+    *,
+    targets: Labels | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    device: str | torch.device = "auto",
+    precision: str = "auto",
+    compile: bool | None = None,
+) -> Tensor:
+    """Adversarial versions of `images`, in [0, 1] on the 1/255 grid, and on the images' device.
+
+    Several surrogates make a logit ensemble. A targeted attack needs `targets`. By default the surrogate
+    is compiled if this call is long enough to repay it; pass `compile=True` for a long loop of short calls.
+    """
+    images = checked_images(images)
+    where = choose_device(device, images)
+    classifiers = load_models(surrogate)
+    crafter = Crafter(
+        attack, classifiers, images.shape[1:], len(images),
+        seed=seed, device=where, precision=precision, compile=compile, batch_size=batch_size,
+    )
+    goals = checked_labels(labels, len(images), crafter.classes)
+    require(attack.targeted == (targets is not None), "Give targets= for a targeted attack, and only for one.")
+    if targets is not None:
+        goals = checked_labels(targets, len(images), crafter.classes, "targets")
+    adversarial = crafter(images.clone(), goals.clone(), [f"image {index}" for index in range(len(images))])
+    return adversarial.to(images.device, torch.promote_types(images.dtype, torch.float32))

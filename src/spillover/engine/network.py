@@ -1,0 +1,70 @@
+"""A classifier as the engine holds it, with its graph and sites."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from spillover.core.rules import Rule
+from spillover.core.sites import Site, SiteMap
+from spillover.data.images import Framing, bundled_photos
+from spillover.engine.memory import is_out_of_memory
+from spillover.graph.capture import capture
+from spillover.graph.cuda import Forward
+from spillover.graph.rewrite import rewrite
+from spillover.graph.sites import find_sites
+from spillover.models.classifier import Classifier
+
+
+class Network:
+    """A frozen copy of a classifier on its device, for images of one shape. It is captured on first need."""
+
+    def __init__(self, classifier: Classifier, shape: Sequence[int], device: torch.device) -> None:
+        self.classifier, self.device, self.dtype = classifier.frozen(device), device, classifier.dtype
+        # Checks use fixed photographs, so that no choice depends on which images a job holds.
+        self.photos = bundled_photos(Framing((shape[1], shape[2]), shape[0])).to(device, self.dtype)
+        self.profile = self.classifier.profile(self.photos)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return capture(self.classifier.body, self.classifier.preprocess(self.photos[:2]), self.classifier.name)
+
+    @cached_property
+    def _found(self) -> tuple[SiteMap, dict[Site, Node]]:
+        return find_sites(self.graph, self.classifier.name)
+
+    @property
+    def sites(self) -> SiteMap:
+        return self._found[0]
+
+    def with_rules(self, rules: Sequence[tuple[Site, Rule]]) -> Graph:
+        return rewrite(self.graph, self._found[1] if rules else {}, rules)
+
+    def logits(self, forward: Forward, images: Tensor, dtype: torch.dtype, states: Sequence[Tensor] = ()) -> tuple[Tensor, list[Tensor | None]]:
+        """Run one of this network's faster forms, between its own preprocessing and its own logits."""
+        inputs = self.classifier.preprocess(images).to(dtype, memory_format=torch.channels_last)
+        outputs, carried = forward(inputs, states)
+        return self.classifier.to_logits(outputs.to(self.dtype), self.profile), carried
+
+    def uncaptured(self, dtype: torch.dtype) -> Forward:
+        """The module itself. It takes channels-last memory, which is faster, unless it calls `view` on it."""
+        body = self.classifier.body
+        body = body if dtype == self.dtype else copy.deepcopy(body).to(dtype)
+        layout = torch.channels_last
+
+        def forward(images: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor | None]]:
+            nonlocal layout
+            try:
+                return body(images.contiguous(memory_format=layout)), []
+            except RuntimeError as error:
+                if layout == torch.contiguous_format or is_out_of_memory(error):
+                    raise
+                layout = torch.contiguous_format
+                return forward(images, states)
+
+        return forward
+
+

@@ -1,0 +1,45 @@
+"""Predictions in full precision, by the fastest route that the job repays."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from spillover.core.errors import CaptureError, require
+from spillover.engine.memory import Batching, keep_freed_memory
+from spillover.engine.network import Network
+from spillover.engine.plan import Job, Plan, choose_batch_size, lowering
+from spillover.graph.precision import lower
+from spillover.graph.program import Program
+from spillover.models.classifier import Classifier
+
+
+class Predictor:
+    """Predicts the classes of about `count` images of one shape."""
+
+    def __init__(
+        self, classifier: Classifier, shape: Sequence[int], count: int, device: torch.device, batch_size: int | None = None
+    ) -> None:
+        keep_freed_memory()
+        self.network = network = Network(classifier, shape, device)
+        self.classes = network.profile.classes
+        self.batching = Batching(choose_batch_size(device, network.profile.flops, batch_size))
+        self._forward = network.uncaptured(network.dtype)
+        if Job(device, count, network.profile.flops).repays_capture():
+            with suppress(CaptureError):
+                how = lowering(Plan(captured=True), network.graph, device, network.dtype)
+                self._forward = Program(lower(network.graph, replace(how, backward=False)))
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return torch.cat(list(self.batching.over(len(images), lambda rows: self._batch(images[rows]))))
+
+    @torch.no_grad()
+    def _batch(self, images: Tensor) -> Tensor:
+        network = self.network
+        # By default cuDNN rounds fp32 convolutions to TF32.
+        with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+            logits, _ = network.logits(self._forward, images.to(network.device, network.dtype), network.dtype)
+        require(not logits.isnan().any(), f"{network.classifier.name} gave NaN outputs, so it cannot be scored.")
+        return logits.argmax(1).cpu()

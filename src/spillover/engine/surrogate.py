@@ -1,0 +1,142 @@
+"""A surrogate made ready for an attack: captured, refined, lowered, compiled and checked."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from spillover.core.errors import CaptureError, SpilloverError, first_line
+from spillover.core.rules import Binding, Pass, Refinement, Rule
+from spillover.core.sites import Site, SiteMap
+from spillover.core.streams import Streams
+from spillover.data.images import Framing, bundled_photos
+from spillover.engine.memory import is_out_of_memory
+from spillover.engine.network import Network
+from spillover.engine.plan import Job, Plan, candidates, lowering
+from spillover.graph.capture import capture, quiet
+from spillover.graph.compiler import compile_program
+from spillover.graph.cuda import Forward, Replayed
+from spillover.graph.precision import lower
+from spillover.graph.program import Program
+from spillover.graph.rewrite import rewrite
+from spillover.graph.sites import find_sites
+from spillover.models.classifier import Classifier
+
+# Rounding alone takes a deep ReLU network to about 0.6; a faulty kernel gives about 0.
+_LEAST_COSINE = 0.4
+_CHECKED_IMAGES = 2
+
+
+class Surrogate:
+    """A network with rules, run by one plan. It is a member of the loop's ensemble."""
+
+    def __init__(self, network: Network, rules: Sequence[tuple[Site, Rule]], plan: Plan) -> None:
+        self.network, self.rules, self.plan = network, rules, plan
+        self.cosine: float | None = None
+        self.notes: list[str] = []
+        self.bindings: list[Binding] = []
+        self.forward: Forward
+        if not plan.captured:
+            self.dtype = torch.bfloat16 if plan.precision == "bf16" else network.dtype
+            self.forward = network.uncaptured(self.dtype)
+            return
+        how = lowering(plan, network.graph, network.device, network.dtype)
+        graph = lower(network.with_rules(rules), how)
+        self.dtype = how.dtype
+        self.forward = compile_program(graph, network.device) if plan.compiled else Program(graph)
+        if plan.compiled and network.device.type == "cuda":
+            self.forward = Replayed(self.forward)
+
+    def __call__(self, images: Tensor, streams: Streams, carried: list[Tensor | None]) -> Tensor:
+        this = Pass(streams, self.dtype)
+        before = carried or [None] * len(self.rules)
+        states = [rule.state(site, last, this) for (site, rule), last in zip(self.rules, before, strict=True)]
+        logits, carried[:] = self.network.logits(self.forward, images, self.dtype, states)
+        return logits
+
+    def describe(self) -> dict[str, Any]:
+        refinements = [dict(binding.settings) for binding in self.bindings]
+        return {"plan": asdict(self.plan), "gradient_cosine": self.cosine, "refinements": refinements}
+
+
+def prepare(
+    network: Network,
+    refinements: Sequence[Refinement],
+    job: Job,
+    *,
+    precision: str,
+    compile: bool | None,
+    batch_size: int,
+    plan: Plan | None = None,
+) -> Surrogate:
+    """The fastest form whose gradient agrees with the plain one. A `plan` that was recorded goes first."""
+    try:
+        bindings = [refinement.bind(network.sites) for refinement in refinements]
+    except CaptureError as error:
+        raise CaptureError(f"{error} Attacks that edit the model need the graph; others, such as mi, do not.") from error
+    rules = [pair for binding in bindings for pair in binding.rules]
+    notes = [binding.note for binding in bindings if binding.note]
+    graph = None
+    if rules or compile or precision == "int8" or (plan.captured if plan else job.repays_capture()):
+        try:
+            graph = network.graph
+        except CaptureError as error:
+            notes.append(f"{error} It ran without the faster layers.")
+    rule_values = sum(math.prod(site.shape) for site, _ in rules)
+    plans = list(candidates(job, graph, rule_values, "fp32" if network.dtype == torch.float64 else precision, compile))
+    surrogate = _first_faithful(network, rules, list(dict.fromkeys([plan, *plans])) if plan else plans, batch_size, notes)
+    if precision not in ("auto", surrogate.plan.precision):
+        notes.append(f"{precision} cannot be used for {network.classifier.name} here; it ran in {surrogate.plan.precision}.")
+    surrogate.bindings, surrogate.notes = bindings, notes
+    return surrogate
+
+
+def _first_faithful(
+    network: Network, rules: Sequence[tuple[Site, Rule]], plans: Sequence[Plan], batch_size: int, notes: list[str]
+) -> Surrogate:
+    reference = Surrogate(network, rules, Plan())
+    if rules:
+        reference.forward = Program(network.with_rules(rules))
+    expected = None
+    for plan in plans[:-1]:
+        expected = expected or _probe(reference, _CHECKED_IMAGES)
+        try:
+            with quiet():
+                surrogate = Surrogate(network, rules, plan)
+                # Compiled code and packed weights suit the first batch that they meet.
+                gradient, _ = _probe(surrogate, batch_size if plan.captured else _CHECKED_IMAGES, expected[1])
+            surrogate.cosine = _cosine(gradient, expected[0])
+            if surrogate.cosine >= _LEAST_COSINE:
+                return surrogate
+            reason = f"its gradient has a cosine of {surrogate.cosine:.2f} with fp32's"
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            reason = first_line(error)
+        label = f"compiled {plan.precision}" if plan.compiled else plan.precision
+        notes.append(f"{network.classifier.name} did not run in {label} ({reason}), so a slower way was used.")
+    return Surrogate(network, rules, plans[-1])
+
+
+@torch.enable_grad()
+def _probe(surrogate: Surrogate, count: int, mix: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The gradient of the top logit's lead on the photographs, and the mix of logits that it was taken of."""
+    rows = torch.arange(count) % _CHECKED_IMAGES
+    images = surrogate.network.photos[rows].requires_grad_()
+    logits = surrogate(images, Streams.for_images(images.detach(), 0, images.device), [])
+    if mix is None:
+        mix = torch.zeros_like(logits).scatter(1, logits.argmax(1, keepdim=True), 1) - 1 / logits.shape[1]
+    if not logits.requires_grad:
+        raise SpilloverError(f"{surrogate.network.classifier.name} gives no gradient, so it cannot be a surrogate.")
+    return torch.autograd.grad(logits, images, mix[rows], materialize_grads=True)[0][:_CHECKED_IMAGES], mix
+
+
+def _cosine(first: Tensor, second: Tensor) -> float:
+    first, second = (gradient[: len(first)].flatten(1).cpu().double() for gradient in (first, second))
+    return round(float(torch.cosine_similarity(first, second, eps=1e-100).mean()), 3)

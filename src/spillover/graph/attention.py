@@ -1,0 +1,36 @@
+"""Spell out fused attention, which never forms its map and has no second derivative."""
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from spillover.graph.nodes import arguments
+
+
+def unfuse(node: Node) -> Node:
+    """Split a fused attention node in two, and return the node that computes the map."""
+    given = arguments(node)
+    with node.graph.inserting_before(node):
+        inputs = tuple(given[name] for name in ("query", "key", "attn_mask", "is_causal", "scale"))
+        attention = node.graph.call_function(attention_map, inputs)
+    node.target, node.args, node.kwargs = attend, (attention, given["value"]), {}
+    return attention
+
+
+def attention_map(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ _for_heads(key, query).mT
+    if causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(-1)
+
+
+def attend(attention: Tensor, value: Tensor) -> Tensor:
+    return attention @ _for_heads(value, attention)
+
+
+def _for_heads(shared: Tensor, like: Tensor) -> Tensor:
+    """Grouped-query attention shares each key and value among several heads."""
+    repeats = like.shape[-3] // shared.shape[-3]
+    return shared.repeat_interleave(repeats, -3) if repeats > 1 else shared

@@ -1,0 +1,132 @@
+"""Turn a model into a graph without mutation, in which every frozen layer is one node."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from spillover.core.errors import CaptureError, first_line
+from spillover.graph.layers import gather_layers
+from spillover.graph.nodes import add_constant, arguments, is_constant, operator_name, value_of
+from spillover.graph.program import Program
+
+aten = torch.ops.aten
+
+
+def capture(model: nn.Module, example: Tensor, name: str) -> Graph:
+    """Capture `model`, traced on the two images of `example`, and check the copy against it."""
+    try:
+        with quiet():
+            graph = _trace(model, example)
+        faults = _differences(model, Program(graph), example[:1])
+    except Exception as error:
+        raise CaptureError(f"{name} cannot be captured as a graph ({first_line(error)}).") from error
+    if faults:
+        raise CaptureError(
+            f"The captured graph of {name} gives {faults} than the model does. The usual causes are a custom "
+            "autograd.Function, a backward hook, or randomness in the forward pass."
+        )
+    return graph
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back the pages that torch prints about a failure which we handle."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _trace(model: nn.Module, example: Tensor) -> Graph:
+    exported = torch.export.export(model, (example,), dynamic_shapes=({0: Dim.DYNAMIC},), strict=False)
+    graph = _own_graph(exported)
+    if not _remove_mutation(graph):
+        graph = _own_graph(exported.run_decompositions({}))
+    _simplify(graph)
+    gather_layers(graph)
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    return graph
+
+
+def _own_graph(exported: ExportedProgram) -> Graph:
+    stored = {**exported.state_dict, **exported.constants}
+    targets = {spec.arg.name: spec.target for spec in exported.graph_signature.input_specs}
+    graph, twins = Graph(), dict[Node, Node]()
+    for node in exported.graph.nodes:
+        if node.op == "output":
+            graph.output(twins[node.args[0][-1]])
+        elif node.op == "get_attr":
+            twins[node] = add_constant(graph, getattr(exported.graph_module, node.target))
+        elif target := targets.get(node.name):
+            twins[node] = add_constant(graph, stored[target].detach())  # type: ignore[union-attr]
+        else:
+            twins[node] = graph.node_copy(node, twins.__getitem__)
+    return graph
+
+
+def _remove_mutation(graph: Graph) -> bool:
+    """Swap in-place operators for pure ones where nothing else can see the operand. False if any remain.
+
+    Torch's general pass does this for every case, but takes longer than the capture itself.
+    """
+    for node in graph.nodes:
+        name = operator_name(node)
+        if not name or not node.target._schema.is_mutable:
+            continue
+        operand = node.args[0]
+        fresh = operator_name(operand) and (
+            operand.target._schema.returns[0].alias_info is None or _is_idle_dropout(operand)
+        )
+        while fresh and _is_idle_dropout(operand) and len(operand.users) == 1:
+            operand = operand.args[0]
+            fresh = operator_name(operand) and operand.target._schema.returns[0].alias_info is None
+        pure = getattr(getattr(aten, name.removesuffix("_"), None), node.target._overloadname, None)
+        if not fresh or len(operand.users) > 1 or pure is None or pure is node.target:
+            return False
+        node.target = pure
+    return True
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    return operator_name(node) in ("dropout", "feature_dropout") and not arguments(node)["train"]
+
+
+def _simplify(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if _is_idle_dropout(node):
+            node.replace_all_uses_with(node.args[0])
+        elif node.target in (aten.view.default, aten._unsafe_view.default):
+            # Faster layers return other memory layouts, which a view may not accept.
+            node.target = aten.reshape.default
+        elif node.op == "call_function" and node.users and all(map(is_constant, node.all_input_nodes)):
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                continue
+            args, kwargs = map_arg((node.args, node.kwargs), value_of)
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(add_constant(graph, node.target(*args, **kwargs)))
+
+
+def _differences(model: nn.Module, program: Program, example: Tensor) -> str:
+    results = []
+    for forward in (model, lambda images: program(images, [])[0]):
+        with torch.enable_grad():
+            images = example.clone().requires_grad_()
+            outputs = forward(images)
+            mix = torch.arange(1, outputs.numel() + 1, device=outputs.device).sin().view_as(outputs)
+            results.append((outputs.detach(), *torch.autograd.grad((outputs * mix).sum(), images)))
+    # Rounding flips a few ReLUs and pool winners, so the gradient gets more room than the outputs.
+    for what, tolerance, original, copy in zip(("other outputs", "another gradient"), (0.01, 0.1), *results, strict=True):
+        if (original - copy).double().norm() > tolerance * original.double().norm():
+            return what
+    return ""

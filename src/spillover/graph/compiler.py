@@ -1,0 +1,75 @@
+"""Compile a graph block by block. Like blocks share one compilation, which torch caches on disk."""
+
+from collections.abc import Callable, Sequence
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from spillover.graph.nodes import copy_graph, image_dependent, is_constant, is_tensor, shape_for_one_image, value_of
+from spillover.graph.program import Block, Program, computations, extract
+
+_SMALLEST_BLOCK = 5
+
+
+def compile_program(source: Graph, device: torch.device) -> Program:
+    """Compilation itself happens during the first pass, which raises if it cannot be done."""
+    graph, _ = copy_graph(source)
+    if device.type == "cpu":
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
+            node.target = _relu
+    shared: dict[object, Callable[..., Sequence[Any]]] = {}
+    blocks = []
+    for nodes in split(graph):
+        block = extract(nodes)
+        key = likeness(block)
+        if key not in shared:
+            shared[key] = torch.compile(block.run, dynamic=False, fullgraph=True)
+        blocks.append(block._replace(run=shared[key]))
+    return Program(graph, blocks)
+
+
+def likeness(block: Block) -> object:
+    """Equal for blocks that can share a compilation. Torch's own guards have the last word."""
+    inputs = [
+        type(value_of(node)) if is_constant(node) else is_tensor(node) and shape_for_one_image(node)
+        for node in block.inputs
+    ]
+    return block.run.__self__.code, tuple(inputs)  # type: ignore[attr-defined]
+
+
+def split(graph: Graph) -> list[list[Node]]:
+    """Cut wherever one tensor carries everything and then forks, as at the start of a residual block."""
+    dependent = image_dependent(graph)
+    unread: dict[Node, set[Node]] = {}
+    blocks: list[list[Node]] = [[]]
+    for node in computations(graph):
+        blocks[-1].append(node)
+        unread = {source: readers - {node} for source, readers in unread.items() if readers - {node}}
+        readers = {user for user in node.users if user.op != "output"}
+        if node in dependent and readers:
+            forks = len(readers) > 1 and all(reader.target is not getitem for reader in readers)
+            if forks and not unread and len(blocks[-1]) >= _SMALLEST_BLOCK:
+                blocks.append([])
+            unread[node] = readers
+    return [block for block in blocks if block]
+
+
+def _relu(values: Tensor) -> Tensor:
+    return _Relu.apply(values)
+
+
+class _Relu(torch.autograd.Function):
+    """The compiler would save ReLU's mask as booleans, which its CPU code stores and loads one by one."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor) -> Tensor:
+        result = values.relu()
+        context.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient * (context.saved_tensors[0] * 1e30).clamp(max=1)

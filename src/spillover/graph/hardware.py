@@ -1,0 +1,94 @@
+"""Which number formats this machine is really fast at.
+
+Feature flags mislead: bf16 may be emulated, or masked off by the environment. So the CPU's kernels are
+timed once, and the verdict is kept on disk, which makes the choice the same on every later run.
+"""
+
+import hashlib
+import json
+import os
+import platform
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from spillover.core.errors import SpilloverError, first_line
+from spillover.core.files import cache_folder, write_json
+from spillover.core.sites import Window
+from spillover.graph.kernels import Int8Kernel, Kernel
+
+_CLEAR_GAIN = 1.4
+# Matrix units such as AMX make bf16 so fast that converting to int8 costs more than it saves.
+_MATRIX_UNIT_GAIN = 3.5
+
+
+class Abilities(NamedTuple):
+    packed: bool = False
+    packed_bf16: bool = False
+    exact_int8: bool = False
+    fast_bf16: bool = False
+    fast_int8: bool = False
+
+
+def choose_device(name: str | torch.device = "auto", images: torch.Tensor | None = None) -> torch.device:
+    if name == "auto" and images is not None and not images.is_cpu:
+        return images.device
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except Exception as error:
+        raise SpilloverError(f"The device '{name}' cannot be used ({first_line(error)}). Try 'auto' or 'cpu'.") from None
+
+
+@cache
+def abilities(device: torch.device) -> Abilities:
+    if device.type == "cuda":
+        return Abilities(fast_bf16=torch.cuda.is_bf16_supported(including_emulation=False))
+    vectorised = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if device.type != "cpu" or not (vectorised and torch.backends.mkldnn.is_available()):
+        return Abilities(fast_bf16=device.type == "mps")
+    masks = [os.environ.get(key) for key in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY")]
+    machine = repr((platform.machine(), sorted(torch.cpu.get_capabilities().items()), torch.__version__, masks))
+    path = cache_folder() / f"cpu-{hashlib.sha256(machine.encode()).hexdigest()[:16]}.json"
+    with suppress(OSError, ValueError, TypeError):
+        return Abilities(**json.loads(path.read_text()))
+    measured = _measure_cpu()
+    with suppress(OSError):
+        write_json(path, measured._asdict())
+    return measured
+
+
+def _measure_cpu() -> Abilities:
+    weight, values, window = torch.ones(512, 512, 1, 1), torch.ones(1, 512, 1, 512), Window((1, 1))
+    fp32, bf16, int8 = Kernel(weight, window), Kernel(weight.bfloat16(), window), Int8Kernel(weight, window)
+    halves, levels = values.bfloat16(), values.to(torch.uint8)
+    trials: dict[str, Callable[[], object]] = {"fp32": lambda: fp32(values)}
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        trials["bf16"] = lambda: bf16(halves)
+    # Without VNNI the int8 kernels saturate on large products, and give wrong sums without an error.
+    with suppress(RuntimeError, AttributeError):
+        if torch.allclose(int8(values), fp32(values), rtol=1e-3):
+            trials["int8"] = lambda: int8.kernel(levels, None, torch.float32)
+    seconds = dict.fromkeys(("fp32", "bf16", "int8"), float("inf"))
+    deadline = time.perf_counter() + 2
+    for _ in range(60):
+        for name, trial in trials.items():
+            start = time.perf_counter()
+            trial()
+            seconds[name] = min(seconds[name], time.perf_counter() - start)
+        if time.perf_counter() > deadline:
+            break
+    bf16_gain = seconds["fp32"] / seconds["bf16"]
+    int8_gain = min(seconds["fp32"], seconds["bf16"]) / seconds["int8"]
+    return Abilities(
+        packed=True,
+        packed_bf16="bf16" in trials,
+        exact_int8="int8" in trials,
+        fast_bf16=bf16_gain > _CLEAR_GAIN,
+        fast_int8=int8_gain > _CLEAR_GAIN and bf16_gain < _MATRIX_UNIT_GAIN,
+    )

@@ -1,0 +1,92 @@
+"""oneDNN convolutions with weights packed once, in floating point or int8. Linear layers use them too."""
+
+import weakref
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spillover.core.sites import Window
+
+# Only unsigned int8 inputs have fast kernels, and oneDNN's own zero point costs up to half the speed.
+# So values are shifted, padding included, and the shift is taken out again through the bias.
+_SHIFT = 128
+
+# Packed weights are opaque to the compiler, so compiled code reaches them through a handle.
+_packed: weakref.WeakValueDictionary[int, "_Packed"] = weakref.WeakValueDictionary()
+_library = torch.library.Library("spillover", "DEF")
+_library.define("convolve(Tensor values, Tensor? bias, Tensor handle, SymInt[] shape, ScalarType dtype) -> Tensor")
+
+
+def _convolve(values: Tensor, bias: Tensor | None, handle: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return _packed[int(handle)](values, bias, dtype)
+
+
+_library.impl("convolve", _convolve, "CPU")
+
+
+@torch.library.register_fake("spillover::convolve", lib=_library)
+def _convolve_shape(values: Tensor, bias: Tensor | None, handle: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return values.new_empty(shape, dtype=dtype)
+
+
+class _Packed:
+    """Convolves (batch, height, width, channel) tensors. Packing waits for the first, to suit its shape."""
+
+    def __init__(self, weight: Tensor, window: Window, scales: Tensor | None) -> None:
+        self.weight, self.window, self.scales = weight, window, scales
+        self.zero_points = torch.zeros(len(weight), dtype=torch.long)
+        self.handle = torch.tensor(id(self))
+        _packed[id(self)] = self
+
+    def __call__(self, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        values = values.contiguous().permute(0, 3, 1, 2)
+        convolve = self._float if self.scales is None else self._int8
+        return convolve(values, bias, dtype).permute(0, 2, 3, 1).contiguous()
+
+    def _float(self, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        geometry = self.window.padding, self.window.stride, self.window.dilation, self.window.groups
+        if not self.weight.is_mkldnn:
+            self.weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, values.shape)
+        return torch.ops.mkldnn._convolution_pointwise(values, self.weight, bias, *geometry, "none", [], "")
+
+    def _int8(self, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        rows, columns = self.window.padding
+        if rows or columns:
+            values = F.pad(values, (columns, columns, rows, rows), value=_SHIFT)
+        geometry = self.window.stride, (0, 0), self.window.dilation, self.window.groups
+        if not self.weight.is_mkldnn:
+            self.weight = torch.ops.onednn.qconv_prepack(self.weight, self.scales, 1.0, 0, *geometry, values.shape)
+        weights = self.weight, self.scales, self.zero_points, bias
+        return torch.ops.onednn.qconv_pointwise(values, 1.0, 0, *weights, *geometry, 1.0, 0, dtype, "none", [], "")
+
+
+class Kernel:
+    """A floating-point convolution from and to (batch, height, width, channel)."""
+
+    def __init__(self, weight: Tensor, window: Window, scales: Tensor | None = None) -> None:
+        self.window, self.channels = window, len(weight)
+        self._packed = _Packed(weight.contiguous(), window, scales)
+        self.handle = self._packed.handle
+
+    def __call__(self, values: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        shape = [len(values), *self.window.output_size(values.shape[1], values.shape[2]), self.channels]
+        return torch.ops.spillover.convolve(values, bias, self.handle, shape, dtype or values.dtype)
+
+
+class Int8Kernel:
+    """As `Kernel`, with weights scaled per output channel, and values per pixel or token where the
+    kernel is 1x1 and per image otherwise. No scale spans images, so batch mates stay independent."""
+
+    def __init__(self, weight: Tensor, window: Window) -> None:
+        scales = weight.abs().amax((1, 2, 3)).clamp(min=1e-30) / 127
+        levels = (weight / scales.view(-1, 1, 1, 1)).round_()
+        self.unshift = -_SHIFT * levels.sum((1, 2, 3)) * scales
+        self.axes = (3,) if window == Window((1, 1)) else (1, 2, 3)
+        self.kernel = Kernel(levels.to(torch.int8), window, scales)
+
+    def __call__(self, values: Tensor, bias: Tensor | None = None) -> Tensor:
+        scale = values.abs().amax(self.axes, keepdim=True).float().clamp(min=1e-35) / 127
+        levels = (values * scale.reciprocal()).add_(_SHIFT + 0.5).to(torch.uint8)
+        result = self.kernel(levels, self.unshift, values.dtype).mul_(scale)
+        return result if bias is None else result.add_(bias)

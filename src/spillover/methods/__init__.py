@@ -1,0 +1,1 @@
+"""Named recipes and the spec parser."""

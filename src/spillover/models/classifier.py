@@ -1,0 +1,150 @@
+"""A network with its preprocessing: [0, 1] images of any size in, one logit per class out."""
+
+import copy
+import hashlib
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from spillover.core.errors import SpilloverError, first_line, require
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+class Profile(NamedTuple):
+    """What one forward pass shows about a network."""
+
+    classes: int
+    gives_probabilities: bool
+    flops: int
+
+
+class Body(nn.Module):
+    """The part of a classifier that is captured and made fast: normalised images to one row of outputs."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        outputs = self.network(images)
+        if isinstance(outputs, Mapping):
+            outputs = outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
+        outputs = getattr(outputs, "logits", outputs)
+        outputs = outputs[0] if isinstance(outputs, tuple | list) else outputs
+        return outputs.unsqueeze(1) if outputs.ndim == 1 else outputs.flatten(1)
+
+
+class Classifier(nn.Module):
+    """Made by `spillover.load_model`. `size` is None where the network takes images as they come."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        name: str,
+        mean: Sequence[float] | float | None = None,
+        std: Sequence[float] | float | None = None,
+        size: Sequence[int] | int | None = None,
+        channels: int | None = None,
+        weights: str | None = None,
+    ) -> None:
+        super().__init__()
+        require((mean is None) == (std is None), "Give both mean and std, or neither.")
+        self.body = Body(network)
+        self.name, self.weights, self.channels = name, weights, channels
+        self.size = None if size is None else (size, size) if isinstance(size, int) else (size[0], size[-1])
+        for key, values, default in (("mean", mean, 0), ("std", std, 1)):
+            tensor = torch.as_tensor(default if values is None else values, dtype=torch.float64)
+            self.register_buffer(key, tensor.float().reshape(-1, 1, 1), persistent=False)
+        require((self.std > 0).all(), f"std must be above zero; got {std}.")
+        self._profiles: dict[torch.Size, Profile] = {}
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.to_logits(self.body(self.preprocess(images)), self.profile(images))
+
+    def preprocess(self, images: Tensor) -> Tensor:
+        if self.channels == 1 and images.shape[1] == 3:
+            images = sum(weight * images[:, [index]] for index, weight in enumerate(_LUMA))  # type: ignore[assignment]
+        elif self.channels == 3 and images.shape[1] == 1:
+            images = images.expand(-1, 3, -1, -1)
+        if self.size and images.shape[2:] != self.size:
+            images = F.interpolate(images, self.size, mode="bilinear", antialias=True)
+        return (images - self.mean) / self.std
+
+    @staticmethod
+    def to_logits(outputs: Tensor, profile: Profile) -> Tensor:
+        if outputs.shape[1] == 1:
+            outputs = torch.cat([1 - outputs if profile.gives_probabilities else torch.zeros_like(outputs), outputs], 1)
+        if profile.gives_probabilities:
+            outputs = outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
+        # TensorFlow's ImageNet models put a background class first.
+        return outputs[:, 1:] if outputs.shape[1] == 1001 else outputs
+
+    def profile(self, like: Tensor) -> Profile:
+        """Try the network on images shaped like these."""
+        shape = like.shape[1:]
+        if shape not in self._profiles:
+            self._profiles[shape] = self.frozen(like.device)._measure(shape)
+        return self._profiles[shape]
+
+    def _measure(self, shape: torch.Size) -> Profile:
+        images = torch.linspace(0, 1, shape.numel()).view(1, *shape).to(self.mean)
+        try:
+            with torch.no_grad():
+                inputs = self.preprocess(images)
+                with FlopCounterMode(display=False) as counter:
+                    outputs = self.body(inputs)
+                if outputs.shape[1] == 1:
+                    # One logit can lie in [0, 1] by chance, but not on wild inputs too.
+                    wild = [self.body(inputs * factor) for factor in (-100, -10, 10, 100)]
+                    probabilities = all(bool(((value >= 0) & (value <= 1)).all()) for value in (outputs, *wild))
+                else:
+                    probabilities = bool((outputs >= 0).all() and (outputs.sum() - 1).abs() < 1e-3)
+        except Exception as error:
+            size = "x".join(map(str, shape))
+            raise SpilloverError(f"{self.name} cannot run on {size} images ({first_line(error)}).") from error
+        classes = {1: 2, 1001: 1000}.get(outputs.shape[1], outputs.shape[1])
+        return Profile(classes, probabilities, counter.get_total_flops())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of the reference computation: fp32, unless the model is in float64."""
+        wide = any(tensor.dtype == torch.float64 for tensor in self.body.parameters())
+        return torch.float64 if wide else torch.float32
+
+    def frozen(self, device: torch.device) -> "Classifier":
+        """A copy in evaluation mode that shares the weights where it can. The caller's model is untouched."""
+        shared: dict[int, Any] = {id(self._profiles): self._profiles}
+        for tensor in chain(self.parameters(), self.buffers()):
+            is_weight = isinstance(tensor, nn.Parameter)
+            shared[id(tensor)] = nn.Parameter(tensor.detach(), requires_grad=False) if is_weight else tensor.clone()
+        for module in self.modules():
+            # Results that a forward pass left on a module, as weight norm does, refuse to be copied.
+            leftovers = (value for value in vars(module).values() if isinstance(value, Tensor) and value.grad_fn)
+            shared.update({id(value): value.detach() for value in leftovers})
+        return copy.deepcopy(self, shared).eval().to(device, self.dtype)
+
+    def weights_hash(self) -> str:
+        digest = hashlib.sha256()
+        for tensor in (*self.body.state_dict().values(), self.mean, self.std):
+            if isinstance(tensor, Tensor):
+                digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def checksum(self) -> object:
+        """Cheap, and different once the model has been trained or edited."""
+        tensors = [*self.parameters(), *self.buffers()]
+        sums = torch.stack([tensor.detach().sum().cpu().double() for tensor in tensors])
+        return repr(self.body), [(tensor.data_ptr(), tensor._version) for tensor in tensors], sums.tolist()
+
+    def describe(self) -> dict[str, str | None]:
+        return {"name": self.name, "weights": self.weights, "weights_hash": self.weights_hash()}

@@ -1,0 +1,10 @@
+from .ensembles import LogitMean as LogitMean
+from .estimators import PlainGradient as PlainGradient
+from .estimators import RandomDirection as RandomDirection
+from .fpr import DiversifyAttention as DiversifyAttention
+from .fpr import TokenMomentum as TokenMomentum
+from .losses import CrossEntropy as CrossEntropy
+from .transforms import DiverseInput as DiverseInput
+from .updates import Momentum as Momentum
+from .updates import Normalize as Normalize
+from .updates import Steepest as Steepest

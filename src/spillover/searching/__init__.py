@@ -1,0 +1,1 @@
+"""Backward path search."""
