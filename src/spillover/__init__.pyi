@@ -9,3 +9,8 @@ from .evaluation.victims import evaluate as evaluate
 from .methods.compose import attack as attack
 from .models.classifier import Classifier as Classifier
 from .models.loaders import load_model as load_model
+from .methods.catalog import list_methods as list_methods
+from .workflows.demo import demo as demo
+from .workflows.inspection import sites as sites
+from .workflows.run import run as run
+from .workflows.scoring import evaluate_run as evaluate_run

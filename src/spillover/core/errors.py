@@ -36,6 +36,6 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
 
-def some(items: Iterable[str], most: int = 5) -> str:
+def some(items: Iterable[str], most: int = 5, separator: str = ", ") -> str:
     listed = list(items)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+    return separator.join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

@@ -5,8 +5,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from textwrap import shorten
 
 from platformdirs import user_cache_path
+
+from spillover.core.errors import require
 
 
 @contextmanager
@@ -23,11 +26,32 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", newline="")
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def check_format_version(content: object, newest: int, path: Path) -> None:
+    version = content.get("format_version") if isinstance(content, dict) else None
+    require(isinstance(version, int) and version >= 1, f"{path} has no format version, so spillover did not write it.")
+    require(
+        isinstance(version, int) and version <= newest,
+        f"{path} is in format {version}, but this spillover reads up to format {newest}. Upgrade spillover.",
+    )
+
+
+def differences(before: object, now: object, name: str = "") -> Iterator[str]:
+    """Name each setting that changed between two JSON values."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in {**before, **now}:
+            yield from differences(before.get(key), now.get(key), f"{name}.{key}" if name else key)
+    elif isinstance(before, list | tuple) and isinstance(now, list | tuple) and len(before) == len(now):
+        for pair in zip(before, now, strict=True):
+            yield from differences(*pair, name)
+    elif before != now:
+        yield f"{name} was {shorten(str(before), 80)} and is now {shorten(str(now), 80)}"
 
 
 def cache_folder() -> Path:

@@ -35,6 +35,10 @@ class Framing:
         if self.resize not in ("squash", "crop"):
             raise unknown("way to resize", self.resize, ("squash", "crop"))
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, *self.size
+
     def read(self, path: Path) -> Tensor:
         picture = open_picture(path).convert("L" if self.channels == 1 else "RGB")
         height, width = self.size

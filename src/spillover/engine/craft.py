@@ -19,16 +19,10 @@ from spillover.engine.plan import Job, Plan, check_precision, choose_batch_size
 from spillover.engine.surrogate import Surrogate, prepare
 from spillover.graph.hardware import choose_device
 from spillover.models.classifier import Classifier
-from spillover.models.loaders import ModelLike, load_model
-
-Models = ModelLike | Sequence[ModelLike]
+from spillover.models.loaders import Models, load_models
 
 # Each loaded model keeps its last prepared form, so a loop of `craft` calls prepares once.
 _prepared: WeakKeyDictionary[Classifier, tuple[object, Surrogate]] = WeakKeyDictionary()
-
-
-def load_models(models: Models) -> list[Classifier]:
-    return [load_model(model) for model in (models if isinstance(models, list | tuple) else [models])]  # type: ignore[list-item]
 
 
 class Crafter:
@@ -49,7 +43,6 @@ class Crafter:
         plans: Sequence[Plan] = (),
     ) -> None:
         require(isinstance(attack, Attack), "Build the attack first, as in spillover.attack('fpr').")
-        require(classifiers, "An attack needs at least one surrogate.")
         check_precision(precision)
         keep_freed_memory()
         self.attack, self.seed, self.device, self.dtype = attack, seed, device, classifiers[0].dtype

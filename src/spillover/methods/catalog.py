@@ -1,11 +1,16 @@
 """The built-in methods, with their published settings. Unless it says otherwise, a method feeds the MI step."""
 
+from typing import Any
+
 from spillover import parts
 from spillover.methods.recipe import METHODS, Recipe, method
 
-__all__ = ["METHODS"]
-
 _FPR = "Forward Propagation Refinement, CVPR 2025"
+
+
+def list_methods() -> list[dict[str, Any]]:
+    """Each method's name, summary, paper, needs, and options with their defaults."""
+    return [each.describe() for each in METHODS.values()]
 
 
 @method(paper="control", needs="nothing")

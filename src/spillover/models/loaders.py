@@ -14,6 +14,7 @@ from spillover.core.errors import SpilloverError, first_line, require, unknown
 from spillover.models.classifier import Classifier
 
 ModelLike = str | nn.Module
+Models = ModelLike | Sequence[ModelLike]
 _Loaded = tuple[nn.Module, dict[str, Any]]
 
 
@@ -51,6 +52,15 @@ def load_model(
         network.name = name or model
         return network.eval()
     return Classifier(network, **{"name": model, **settings, **given}).eval()
+
+
+def as_list(models: Models) -> list[ModelLike]:
+    return list(models) if isinstance(models, list | tuple) else [models]  # type: ignore[list-item]
+
+
+def load_models(models: Models) -> list[Classifier]:
+    require(as_list(models), "Give at least one model.")
+    return [load_model(model) for model in as_list(models)]
 
 
 def _loader(spec: str) -> Callable[[str], _Loaded]:

@@ -1,0 +1,3 @@
+from spillover.cli.main import main
+
+main()

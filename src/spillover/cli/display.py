@@ -1,0 +1,83 @@
+"""Progress bars and tables. Markup is off, so that users' text stays text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+
+from spillover.core.progress import Progress
+
+console = Console(markup=False, highlight=False, emoji=False)
+errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+_LOG_LINES = 10
+
+
+class _Bars(Progress):
+    """One live bar on a terminal; in a log file, a line for every tenth of a task."""
+
+    def __init__(self, display: bars.Progress) -> None:
+        self.display = display
+
+    def start(self, task: str, total: int | None = None, done: int = 0) -> None:
+        for finished in self.display.task_ids:
+            self.display.remove_task(finished)
+        self.display.add_task(task, total=total, completed=done, detail="")
+
+    def advance(self, amount: int = 1, detail: str = "") -> None:
+        task = self.display.tasks[-1]
+        before = task.percentage // _LOG_LINES
+        self.display.update(task.id, advance=amount, detail=detail or task.fields["detail"])
+        if not errors.is_terminal and task.percentage // _LOG_LINES > before and (task.elapsed or 0) > 2:
+            left = f"{task.time_remaining or 0:.0f} s left"
+            line = f"{task.description}: {task.completed:.0f}/{task.total}, {left}. {task.fields['detail']}"
+            errors.print(line.strip(), soft_wrap=True)
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    display = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn("{task.completed:.0f}/{task.total}"),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.fields[detail]}", markup=False),
+        console=errors,
+        transient=True,
+        refresh_per_second=2,
+        speed_estimate_period=300,
+        disable=not errors.is_terminal,
+    )
+    with display:
+        yield _Bars(display)
+
+
+def say(text: str) -> None:
+    console.print(text, soft_wrap=True)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = False) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, column in enumerate(columns):
+        table.add_column(column, justify="right" if numbers and index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console.print(table) if console.is_terminal else Console(markup=False, highlight=False, emoji=False, width=160).print(table)
+
+
+def print_run(path: Path, summary: dict[str, Any]) -> None:
+    from spillover.data.run_folder import RunFolder
+    from spillover.workflows import findings
+
+    folder = RunFolder(path)
+    record = folder.read_record()
+    say(f"{findings.headline(record)}\n{findings.cost(record, summary)}")
+    if summary["victims"]:
+        print_table(findings.COLUMNS, map(findings.victim_row, summary["victims"]), numbers=True)
+    for note in findings.notes(record, summary):
+        say(f"Note: {note}")
+    say(f"Report: {folder.report}")

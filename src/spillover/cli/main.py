@@ -1,0 +1,127 @@
+"""The `spillover` command. Heavy libraries load inside each command, so that help is instant."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import spillover
+from spillover.cli import options as o
+from spillover.cli.display import errors, print_run, print_table, progress, say
+from spillover.core.errors import SpilloverError
+
+app = typer.Typer(
+    help="Measure how well image classifiers stand up to adversarial examples made on other models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def demo(out: o.RunOut = Path("spillover-demo")) -> None:
+    """Attack a small pretrained model on four bundled photographs, and write a report."""
+    with progress() as listener:
+        summary = spillover.demo(out, progress=listener)
+    print_run(out, summary)
+
+
+def _run(
+    context: typer.Context,
+    data: o.Data,
+    surrogate: o.Surrogates,
+    attack: o.Spec,
+    out: o.RunOut,
+    victim: o.Victims = [],  # noqa: B006
+    eps: o.Eps = None,
+    steps: o.Steps = None,
+    step_size: o.StepSize = None,
+    norm: o.Norm = "linf",
+    targeted: o.Targeted = False,
+    seed: o.Seed = 0,
+    limit: o.Limit = None,
+    size: o.Size = None,
+    resize: o.Resize = "squash",
+    label_base: o.LabelBase = None,
+    skip_bad: o.SkipBad = False,
+    batch_size: o.BatchSize = None,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+    compile: o.Compile = None,
+) -> None:
+    if context.info_name == "run" and not victim:
+        raise SpilloverError("run needs at least one --victim. To make the images alone, use craft.")
+    built = spillover.attack(attack, eps=eps, steps=steps, step_size=step_size, norm=norm, targeted=targeted)
+    with progress() as listener:
+        summary = spillover.run(
+            data, surrogate, built, victim, out=out, limit=limit, size=size, resize=resize, label_base=label_base,
+            skip_bad=skip_bad, seed=seed, batch_size=batch_size, device=device, precision=precision,
+            compile=compile, progress=listener,
+        )
+    print_run(out, summary)
+
+
+app.command("run", help="Make adversarial images on a surrogate, and score victims on them.")(_run)
+app.command("craft", help="Make adversarial images on a surrogate, to score later.")(_run)
+
+
+@app.command()
+def evaluate(
+    run: Annotated[Path, Argument(metavar="RUN", help="A finished run folder.")],
+    victim: o.Victims,
+    batch_size: o.BatchSize = None,
+    device: o.Device = "auto",
+) -> None:
+    """Score more victims on a run's images."""
+    with progress() as listener:
+        summary = spillover.evaluate_run(run, victim, batch_size=batch_size, device=device, progress=listener)
+    print_run(run, summary)
+
+
+@app.command()
+def methods(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False) -> None:
+    """List the methods that an attack spec can name."""
+    listed = spillover.list_methods()
+    if as_json:
+        say(json.dumps(listed, indent=1))
+        return
+    rows = [(each["name"], each["summary"], _defaults(each["options"]), each["needs"]) for each in listed]
+    print_table(("Name", "What it does", "Options", "Needs"), rows)
+
+
+def _defaults(options: dict[str, Any]) -> str:
+    return ", ".join(name if value in (None, ()) else f"{name}={value}" for name, value in options.items())
+
+
+@app.command()
+def sites(
+    model: Annotated[str, Argument(metavar="MODEL")],
+    every: Annotated[bool, Option("--all", help="List each site, and each module output.")] = False,
+    size: o.Size = None,
+) -> None:
+    """Count the places in a model where a method can act."""
+    found = spillover.sites(model, size=size)
+    if every:
+        rows = [(site.name, site.module, "x".join(map(str, site.shape))) for site in found.sites]
+        print_table(("Site", "Module", "Shape for one image"), rows)
+    spans = [(kind, str(count), found.of(kind)[0].module, found.of(kind)[-1].module) for kind, count in found.counts().items()]
+    print_table(("Kind", "Sites", "First in", "Last in"), spans)
+    say("Not classified: " + (", ".join(found.unclassified) or "nothing"))
+
+
+def main() -> None:
+    # The hub's own bars and advice would break up ours.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # `package.module:factory` finds the working directory's modules, as it does under `python -m`.
+    sys.path.append("")
+    try:
+        app(prog_name="spillover")
+    except (SpilloverError, OSError) as error:
+        errors.print(f"Error: {error}", soft_wrap=True)
+        sys.exit(2)

@@ -1,0 +1,133 @@
+"""The run folder. Every file in it is written whole or not at all."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
+
+from spillover.core.errors import SpilloverError, first_line, require
+from spillover.core.files import check_format_version, write_json, write_text
+
+FORMAT_VERSION = 1
+# A spreadsheet would run a cell that starts with one of these, so it gets a leading apostrophe.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+class Sample(NamedTuple):
+    source: str
+    label: int
+    clean: str
+    adversarial: str
+    target: int | None = None
+
+    @classmethod
+    def numbered(cls, index: int, source: str, label: int, target: int | None) -> "Sample":
+        """The number keeps outputs from colliding, and nothing of the name can leave the folder."""
+        name = f"{index:06d}-{re.sub(r'[^A-Za-z0-9_-]', '_', PurePosixPath(source).stem)[:60]}.png"
+        return cls(source, label, f"clean/{name}", f"adversarial/{name}", target)
+
+
+class Prediction(NamedTuple):
+    source: str
+    victim: str
+    defense: str
+    label: int
+    clean_prediction: int
+    adversarial_prediction: int
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.report = self.path / "report.html"
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).is_file()
+
+    def require_usable(self) -> None:
+        """The folder is new, empty, or a run: nothing of the user's can be overwritten."""
+        existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        require(existing.is_dir(), f"{existing} is a file, so {self.path} cannot be a run folder.")
+        if self.path.exists() and not self.has("run.json"):
+            foreign = [file.name for file in self.path.iterdir() if not file.name.startswith(".")]
+            require(not foreign, f"{self.path} is not empty and is not a run folder. Choose a new folder.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise SpilloverError(f"Another spillover command is working in {self.path}.") from None
+        with lock:
+            yield
+
+    def read_record(self) -> dict[str, Any]:
+        require(self.has("run.json"), f"{self.path} is not a run folder: it has no run.json.")
+        with self._reading("run.json") as text:
+            record = json.loads(text)
+            check_format_version(record, FORMAT_VERSION, self.path)
+        return record
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
+
+    def read_summary(self) -> dict[str, Any]:
+        with self._reading("summary.json") as text:
+            return json.loads(text)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self.path / "summary.json", summary)
+
+    def read_samples(self) -> list[Sample]:
+        with self._reading("samples.csv") as text:
+            samples = [
+                Sample(row["source"], int(row["label"]), row["clean"], row["adversarial"], int(row["target"]) if "target" in row else None)
+                for row in _rows(text)
+            ]
+        for sample in samples:
+            for name in (sample.clean, sample.adversarial):
+                require(re.fullmatch(r"(clean|adversarial)/[\w-]+\.png", name), f"{self.path / 'samples.csv'} points to '{name}', outside the run's images.")
+        return samples
+
+    def write_samples(self, samples: Sequence[Sample]) -> None:
+        columns = len(Sample._fields) - (samples[0].target is None)
+        self._write_table("samples.csv", Sample._fields[:columns], (sample[:columns] for sample in samples))
+
+    def read_predictions(self) -> list[Prediction]:
+        if not self.has("predictions.csv"):
+            return []
+        with self._reading("predictions.csv") as text:
+            kinds = Prediction.__annotations__.items()
+            return [Prediction(*(kind(row[name]) for name, kind in kinds)) for row in _rows(text)]
+
+    def write_predictions(self, predictions: Iterable[Prediction]) -> None:
+        self._write_table("predictions.csv", Prediction._fields, predictions)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[str]:
+        try:
+            yield (self.path / name).read_bytes().decode("utf-8-sig")
+        except SpilloverError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, csv.Error) as error:
+            raise SpilloverError(f"{self.path / name} is missing or damaged ({first_line(error)}).") from error
+
+    def _write_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        text = io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(header)
+        for row in rows:
+            writer.writerow(f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row)
+        write_text(self.path / name, text.getvalue())
+
+
+def _rows(text: str) -> Iterator[dict[str, str]]:
+    for row in csv.DictReader(io.StringIO(text, newline="")):
+        yield {key: value.removeprefix("'") for key, value in row.items()}
