@@ -6,11 +6,14 @@ from .core.errors import SpilloverError as SpilloverError
 from .engine.craft import craft as craft
 from .evaluation.statistics import Score as Score
 from .evaluation.victims import evaluate as evaluate
+from .methods.catalog import list_methods as list_methods
 from .methods.compose import attack as attack
 from .models.classifier import Classifier as Classifier
 from .models.loaders import load_model as load_model
-from .methods.catalog import list_methods as list_methods
+from .parts.path import BackwardPath as BackwardPath
 from .workflows.demo import demo as demo
+from .workflows.explain import explain as explain
 from .workflows.inspection import sites as sites
 from .workflows.run import run as run
 from .workflows.scoring import evaluate_run as evaluate_run
+from .workflows.search import search as search

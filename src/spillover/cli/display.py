@@ -66,7 +66,9 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: 
         table.add_column(column, justify="right" if numbers and index else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console.print(table) if console.is_terminal else Console(markup=False, highlight=False, emoji=False, width=160).print(table)
+    console.print(table) if console.is_terminal else Console(
+        markup=False, highlight=False, emoji=False, width=160
+    ).print(table)
 
 
 def print_run(path: Path, summary: dict[str, Any]) -> None:

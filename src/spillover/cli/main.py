@@ -58,9 +58,22 @@ def _run(
     built = spillover.attack(attack, eps=eps, steps=steps, step_size=step_size, norm=norm, targeted=targeted)
     with progress() as listener:
         summary = spillover.run(
-            data, surrogate, built, victim, out=out, limit=limit, size=size, resize=resize, label_base=label_base,
-            skip_bad=skip_bad, seed=seed, batch_size=batch_size, device=device, precision=precision,
-            compile=compile, progress=listener,
+            data,
+            surrogate,
+            built,
+            victim,
+            out=out,
+            limit=limit,
+            size=size,
+            resize=resize,
+            label_base=label_base,
+            skip_bad=skip_bad,
+            seed=seed,
+            batch_size=batch_size,
+            device=device,
+            precision=precision,
+            compile=compile,
+            progress=listener,
         )
     print_run(out, summary)
 
@@ -80,6 +93,75 @@ def evaluate(
     with progress() as listener:
         summary = spillover.evaluate_run(run, victim, batch_size=batch_size, device=device, progress=listener)
     print_run(run, summary)
+
+
+@app.command()
+def search(
+    data: o.Data,
+    surrogate: o.Surrogate,
+    validator: Annotated[
+        list[str], Option(metavar="MODEL", help="A model that scores paths. May be repeated.")
+    ],
+    out: Annotated[Path, Option(metavar="PATH.json", help="The path file. The same command again resumes.")],
+    algorithm: Annotated[str, Option(metavar="gradient|tpe|random", help="How to search.")] = "gradient",
+    space: Annotated[
+        str, Option(metavar="paper|full", help="The rules to weight, or their names joined by +.")
+    ] = "full",
+    skip_kernel: Annotated[
+        str, Option(metavar="ones|printed|summed|centre", help="SkipConv's kernel.")
+    ] = "ones",
+    evaluations: Annotated[
+        int | None, Option(help="Image evaluations to spend.", show_default="by algorithm")
+    ] = None,
+    seconds: Annotated[
+        float | None, Option(help="Stop after this long. The result then varies with the machine.")
+    ] = None,
+    memory_gb: Annotated[
+        float, Option(help="Memory for the forward passes that tpe and random replay.")
+    ] = 2.0,
+    eps: o.Eps = None,
+    seed: o.Seed = 0,
+    limit: o.Limit = None,
+    size: o.Size = None,
+    resize: o.Resize = "squash",
+    label_base: o.LabelBase = None,
+    skip_bad: o.SkipBad = False,
+    batch_size: o.BatchSize = None,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+) -> None:
+    """Search a backward path for a surrogate, to use as pas(path=PATH.json)."""
+    options = dict(locals())
+    with progress() as listener:
+        result = spillover.search(**options, progress=listener).result
+    scores = f"{result['unchanged_success']:.0%} unchanged"
+    spent = f"{result['evaluations']} image evaluations in {result['seconds']:.0f} s"
+    if result["found"]:
+        say(
+            f"One-step success on {result['held_out_images']} held-out images: {result['success']:.0%}, "
+            f"against {scores} ({spent})."
+        )
+        say(f"Use it with --attack 'pas(path={out})'")
+    else:
+        say(
+            f"The search found nothing better than the unchanged model ({scores}; {spent}). "
+            f"{out} holds an empty path."
+        )
+
+
+@app.command()
+def explain(
+    image: Annotated[Path, Argument(metavar="IMAGE")],
+    surrogate: o.Surrogate,
+    out: Annotated[Path, Option(metavar="FILE.png", help="The figure to write.")],
+    path: Annotated[Path | None, Option(metavar="PATH.json", help="A searched path to compare.")] = None,
+    size: o.Size = None,
+    resize: o.Resize = "squash",
+    device: o.Device = "auto",
+) -> None:
+    """Draw what a surrogate's gradient looks at, with and without a searched path."""
+    spillover.explain(image, surrogate, path, out=out, size=size, resize=resize, device=device)
+    say(f"Figure: {out}")
 
 
 @app.command()
@@ -108,7 +190,10 @@ def sites(
     if every:
         rows = [(site.name, site.module, "x".join(map(str, site.shape))) for site in found.sites]
         print_table(("Site", "Module", "Shape for one image"), rows)
-    spans = [(kind, str(count), found.of(kind)[0].module, found.of(kind)[-1].module) for kind, count in found.counts().items()]
+    spans = [
+        (kind, str(count), found.of(kind)[0].module, found.of(kind)[-1].module)
+        for kind, count in found.counts().items()
+    ]
     print_table(("Kind", "Sites", "First in", "Last in"), spans)
     say("Not classified: " + (", ".join(found.unclassified) or "nothing"))
 

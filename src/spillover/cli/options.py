@@ -8,34 +8,61 @@ from typer import Argument, Option
 _ATTACK, _DATA, _SPEED = "Attack", "Data", "Speed"
 
 Data = Annotated[Path, Argument(metavar="DATA", help="A folder of images, a label file, or one image.")]
-Surrogates = Annotated[list[str], Option(metavar="MODEL", help="The model to attack. Several make an ensemble.")]
+Surrogates = Annotated[
+    list[str], Option(metavar="MODEL", help="The model to attack. Several make an ensemble.")
+]
+Surrogate = Annotated[str, Option(metavar="MODEL", help="The model whose gradients are used.")]
 Victims = Annotated[list[str], Option(metavar="MODEL", help="A model to score. May be repeated.")]
 Spec = Annotated[str, Option(metavar="SPEC", help="Methods joined by +, such as fpr or mi+di.")]
 RunOut = Annotated[Path, Option(metavar="RUN", help="The run folder. The same command again resumes it.")]
 
 Eps = Annotated[str | None, Option(help="The budget.", show_default="16/255", rich_help_panel=_ATTACK)]
 Steps = Annotated[int | None, Option(help="Steps of the attack.", show_default="10", rich_help_panel=_ATTACK)]
-StepSize = Annotated[str | None, Option(help="Such as 2/255.", show_default="eps/steps", rich_help_panel=_ATTACK)]
+StepSize = Annotated[
+    str | None, Option(help="Such as 2/255.", show_default="eps/steps", rich_help_panel=_ATTACK)
+]
 Norm = Annotated[str, Option(metavar="linf|l2", help="How the budget is measured.", rich_help_panel=_ATTACK)]
 Targeted = Annotated[
-    bool, Option("--targeted", help="Aim at the label file's targets, or at seeded random ones.", rich_help_panel=_ATTACK)
+    bool,
+    Option(
+        "--targeted",
+        help="Aim at the label file's targets, or at seeded random ones.",
+        rich_help_panel=_ATTACK,
+    ),
 ]
 Seed = Annotated[int, Option(help="Seeds every random draw.", rich_help_panel=_ATTACK)]
 
 Limit = Annotated[int | None, Option(metavar="N", help="Use only the first N images.", rich_help_panel=_DATA)]
-Size = Annotated[int | None, Option(help="The images' side.", show_default="the surrogate's", rich_help_panel=_DATA)]
-Resize = Annotated[str, Option(metavar="squash|crop", help="How images reach that size.", rich_help_panel=_DATA)]
-LabelBase = Annotated[
-    int | None, Option(metavar="0|1", help="The first class's number.", show_default="by layout", rich_help_panel=_DATA)
+Size = Annotated[
+    int | None, Option(help="The images' side.", show_default="the surrogate's", rich_help_panel=_DATA)
 ]
-SkipBad = Annotated[bool, Option("--skip-bad", help="Go on without unreadable images.", rich_help_panel=_DATA)]
+Resize = Annotated[
+    str, Option(metavar="squash|crop", help="How images reach that size.", rich_help_panel=_DATA)
+]
+LabelBase = Annotated[
+    int | None,
+    Option(metavar="0|1", help="The first class's number.", show_default="by layout", rich_help_panel=_DATA),
+]
+SkipBad = Annotated[
+    bool, Option("--skip-bad", help="Go on without unreadable images.", rich_help_panel=_DATA)
+]
 
-BatchSize = Annotated[int | None, Option(help="Images per pass.", show_default="automatic", rich_help_panel=_SPEED)]
+BatchSize = Annotated[
+    int | None, Option(help="Images per pass.", show_default="automatic", rich_help_panel=_SPEED)
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.", rich_help_panel=_SPEED)]
 Precision = Annotated[
-    str, Option(metavar="auto|fp32|bf16|int8", help="For the surrogate; victims run in fp32.", rich_help_panel=_SPEED)
+    str,
+    Option(
+        metavar="auto|fp32|bf16|int8", help="For the surrogate; victims run in fp32.", rich_help_panel=_SPEED
+    ),
 ]
 Compile = Annotated[
     bool | None,
-    Option("--compile/--no-compile", help="Compile the surrogate.", show_default="if it pays", rich_help_panel=_SPEED),
+    Option(
+        "--compile/--no-compile",
+        help="Compile the surrogate.",
+        show_default="if it pays",
+        rich_help_panel=_SPEED,
+    ),
 ]

@@ -24,6 +24,16 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def require_writable(path: Path) -> None:
+    """Find out before the work, not after it, that a file could not be written here."""
+    require(not path.is_dir(), f"{path} is a folder; give a file's name.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    require(
+        folder.is_dir() and os.access(folder, os.W_OK),
+        f"Cannot write {path}: {folder} is not a writable folder.",
+    )
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
@@ -35,7 +45,10 @@ def write_json(path: Path, value: object) -> None:
 
 def check_format_version(content: object, newest: int, path: Path) -> None:
     version = content.get("format_version") if isinstance(content, dict) else None
-    require(isinstance(version, int) and version >= 1, f"{path} has no format version, so spillover did not write it.")
+    require(
+        isinstance(version, int) and version >= 1,
+        f"{path} has no format version, so spillover did not write it.",
+    )
     require(
         isinstance(version, int) and version <= newest,
         f"{path} is in format {version}, but this spillover reads up to format {newest}. Upgrade spillover.",

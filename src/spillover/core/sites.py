@@ -3,8 +3,10 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+
+from torch import Tensor
 
 from spillover.core.errors import require, unknown
 
@@ -50,8 +52,9 @@ class Site:
     operator: str = ""
     window: Window | None = None
     channels_first: bool = False
-    # The per-channel scale of a batch norm that follows a convolution, and so belongs to its site.
-    gain: tuple[float, ...] | None = None
+    # A convolution's site includes the batch norm after it: `gain` is that scale, already in `weight`.
+    weight: Tensor | None = field(default=None, compare=False, repr=False)
+    gain: Tensor | None = field(default=None, compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -100,7 +103,11 @@ class SiteMap:
     def fingerprint(self) -> str:
         """Names the architecture: the same for other weights, input sizes and numbers of classes."""
         outline = [
-            (str(site.kind), site.operator, site.window and (site.window.kernel, site.window.stride, site.window.groups))
+            (
+                str(site.kind),
+                site.operator,
+                site.window and (site.window.kernel, site.window.stride, site.window.groups),
+            )
             + ((site.shape[0 if site.channels_first else -1],) if site.kind is Kind.BRANCH else ())
             for site in self.sites
             if site.kind is not Kind.MODULE

@@ -87,9 +87,14 @@ def require_exists(path: Path) -> None:
 
 
 def _label_file(folder: Path) -> Path | None:
-    tables = sorted(file for file in folder.iterdir() if file.suffix.lower() == ".csv" and file.name[0] != ".")
+    tables = sorted(
+        file for file in folder.iterdir() if file.suffix.lower() == ".csv" and file.name[0] != "."
+    )
     tables = [file for file in tables if file.name.lower() in KNOWN_NAMES] or tables
-    require(len(tables) < 2, f"{folder} holds several label files. Give one as the data: {some(map(str, tables))}.")
+    require(
+        len(tables) < 2,
+        f"{folder} holds several label files. Give one as the data: {some(map(str, tables))}.",
+    )
     return tables[0] if tables else None
 
 
@@ -98,7 +103,9 @@ def _images_in(folder: Path) -> Iterator[tuple[str, Path]]:
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent)
         folders[:] = sorted(
-            name for name in folders if name[0] != "." and name != "__MACOSX" and not (here / name / "run.json").exists()
+            name
+            for name in folders
+            if name[0] != "." and name != "__MACOSX" and not (here / name / "run.json").exists()
         )
         for name in sorted(files):
             if name[0] != "." and name.lower().endswith(SUFFIXES):
@@ -117,7 +124,9 @@ def _match(label_file: Path, rows: list[Row], base: int) -> list[Item]:
     for row in rows:
         name = PurePosixPath(row.file).as_posix()
         sources = spellings.get(name, [name])
-        require(len(sources) == 1, f"{label_file}, line {row.line}: '{row.file}' could be {' or '.join(sources)}.")
+        require(
+            len(sources) == 1, f"{label_file}, line {row.line}: '{row.file}' could be {' or '.join(sources)}."
+        )
         path = files.get(sources[0], label_file.parent / name)
         item = Item(name, path, row.label - base, None if row.target is None else row.target - base)
         first, earlier = items.setdefault(sources[0], (row, item))

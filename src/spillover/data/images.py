@@ -16,7 +16,20 @@ from spillover.core.files import replacing
 from spillover.core.tensors import to_levels
 
 PHOTOS = Path(__file__).parent / "photos"
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".webp",
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 4096
 _CROP_FRACTION = 0.875
@@ -31,7 +44,9 @@ class Framing:
     resize: str = "squash"
 
     def __post_init__(self) -> None:
-        require(all(1 <= side <= MAX_SIDE for side in self.size), f"The size must lie between 1 and {MAX_SIDE}.")
+        require(
+            all(1 <= side <= MAX_SIDE for side in self.size), f"The size must lie between 1 and {MAX_SIDE}."
+        )
         if self.resize not in ("squash", "crop"):
             raise unknown("way to resize", self.resize, ("squash", "crop"))
 
@@ -68,13 +83,17 @@ def open_picture(path: Path, content: IO[bytes] | None = None) -> Image.Image:
     if picture.mode.startswith("I"):
         return Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
     if picture.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+        return Image.alpha_composite(
+            Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
+        ).convert("RGB")
     return picture
 
 
 def _to_tensor(picture: Image.Image) -> Tensor:
     # NumPy converts without torch's thread pool, which a reader thread would fight the model for.
-    return torch.from_numpy(np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1).astype(np.float32, order="C") / 255)
+    return torch.from_numpy(
+        np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1).astype(np.float32, order="C") / 255
+    )
 
 
 def save_image(image: Tensor, path: Path) -> None:

@@ -78,7 +78,9 @@ def _find_header(path: Path, text: str) -> tuple[str, int, list[str], Layout]:
             header = _names(cells)
             for layout in _LAYOUTS:
                 if layout.file in header and layout.label in header:
-                    twice = [name for name in (layout.file, layout.label, layout.target) if header.count(name) > 1]
+                    twice = [
+                        name for name in (layout.file, layout.label, layout.target) if header.count(name) > 1
+                    ]
                     require(not twice, f"{path} has more than one column named {' and '.join(twice)}.")
                     return delimiter, index, header, layout
     raise SpilloverError(f"{path} needs the columns 'filename' and 'label', or 'ImageId' and 'TrueLabel'.")

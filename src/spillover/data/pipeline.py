@@ -22,7 +22,9 @@ def in_batches(items: Sequence[Source], size: int) -> list[Sequence[Source]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def read_ahead(read: Callable[[Source], Result], sources: Iterable[Source], workers: int = 1) -> Iterator[Result]:
+def read_ahead(
+    read: Callable[[Source], Result], sources: Iterable[Source], workers: int = 1
+) -> Iterator[Result]:
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[Result]] = deque()
         for source in sources:

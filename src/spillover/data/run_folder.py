@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from spillover.core.errors import SpilloverError, first_line, require
-from spillover.core.files import check_format_version, write_json, write_text
+from spillover.core.files import check_format_version, require_writable, write_json, write_text
 
 FORMAT_VERSION = 1
 # A spreadsheet would run a cell that starts with one of these, so it gets a leading apostrophe.
@@ -52,8 +52,7 @@ class RunFolder:
 
     def require_usable(self) -> None:
         """The folder is new, empty, or a run: nothing of the user's can be overwritten."""
-        existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        require(existing.is_dir(), f"{existing} is a file, so {self.path} cannot be a run folder.")
+        require_writable(self.path / "run.json")
         if self.path.exists() and not self.has("run.json"):
             foreign = [file.name for file in self.path.iterdir() if not file.name.startswith(".")]
             require(not foreign, f"{self.path} is not empty and is not a run folder. Choose a new folder.")
@@ -88,12 +87,21 @@ class RunFolder:
     def read_samples(self) -> list[Sample]:
         with self._reading("samples.csv") as text:
             samples = [
-                Sample(row["source"], int(row["label"]), row["clean"], row["adversarial"], int(row["target"]) if "target" in row else None)
+                Sample(
+                    row["source"],
+                    int(row["label"]),
+                    row["clean"],
+                    row["adversarial"],
+                    int(row["target"]) if "target" in row else None,
+                )
                 for row in _rows(text)
             ]
         for sample in samples:
             for name in (sample.clean, sample.adversarial):
-                require(re.fullmatch(r"(clean|adversarial)/[\w-]+\.png", name), f"{self.path / 'samples.csv'} points to '{name}', outside the run's images.")
+                require(
+                    re.fullmatch(r"(clean|adversarial)/[\w-]+\.png", name),
+                    f"{self.path / 'samples.csv'} points to '{name}', outside the run's images.",
+                )
         return samples
 
     def write_samples(self, samples: Sequence[Sample]) -> None:
@@ -117,14 +125,19 @@ class RunFolder:
         except SpilloverError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError, csv.Error) as error:
-            raise SpilloverError(f"{self.path / name} is missing or damaged ({first_line(error)}).") from error
+            raise SpilloverError(
+                f"{self.path / name} is missing or damaged ({first_line(error)})."
+            ) from error
 
     def _write_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         text = io.StringIO()
         writer = csv.writer(text)
         writer.writerow(header)
         for row in rows:
-            writer.writerow(f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row)
+            writer.writerow(
+                f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+                for cell in row
+            )
         write_text(self.path / name, text.getvalue())
 
 

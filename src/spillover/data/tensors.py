@@ -17,7 +17,9 @@ def checked_images(images: Tensor, what: str = "images") -> Tensor:
         images.ndim == 4 and images.shape[1] in (1, 3) and images.numel(),
         f"{what} must be shaped (batch, 1 or 3 channels, height, width); got {tuple(images.shape)}.",
     )
-    require(images.is_floating_point(), f"{what} must be floats in [0, 1]; got {images.dtype}. Divide by 255.")
+    require(
+        images.is_floating_point(), f"{what} must be floats in [0, 1]; got {images.dtype}. Divide by 255."
+    )
     low, high = (bound.item() for bound in images.detach().aminmax())
     require(
         low >= -_ROUNDING and high <= 1 + _ROUNDING,
@@ -31,8 +33,11 @@ def checked_labels(labels: Labels, count: int, classes: int, what: str = "labels
     values = torch.as_tensor(labels).cpu()
     require(
         values.shape == (count,) and not values.is_floating_point(),
-        f"{what} must be {count} whole numbers, one per image; got {values.dtype} shaped {tuple(values.shape)}.",
+        f"{what} must be {count} whole numbers; got {values.dtype} shaped {tuple(values.shape)}.",
     )
     low, high = int(values.min()), int(values.max())
-    require(low >= 0 and high < classes, f"{what} span {low} to {high}, but the model's classes are 0 to {classes - 1}.")
+    require(
+        low >= 0 and high < classes,
+        f"{what} span {low} to {high}, but the model's classes are 0 to {classes - 1}.",
+    )
     return values.long()

@@ -18,7 +18,7 @@ from spillover.engine.network import Network
 from spillover.engine.plan import Job, Plan, check_precision, choose_batch_size
 from spillover.engine.surrogate import Surrogate, prepare
 from spillover.graph.hardware import choose_device
-from spillover.models.classifier import Classifier
+from spillover.models.classifier import Classifier, require_same_classes
 from spillover.models.loaders import Models, load_models
 
 # Each loaded model keeps its last prepared form, so a loop of `craft` calls prepares once.
@@ -50,10 +50,7 @@ class Crafter:
         profiles = [classifier.profile(example) for classifier in classifiers]
         self.classes = profiles[0].classes
         for classifier, profile in zip(classifiers, profiles, strict=True):
-            require(
-                profile.classes == self.classes,
-                f"{classifier.name} has {profile.classes} classes, but {classifiers[0].name} has {self.classes}.",
-            )
+            require_same_classes(classifier.name, profile.classes, self.classes)
         flops = sum(profile.flops for profile in profiles)
         self.batching = Batching(min(choose_batch_size(device, flops, batch_size), count))
         passes = passes_per_member(attack, example) * count
@@ -62,18 +59,33 @@ class Crafter:
         def prepared(index: int) -> Surrogate:
             classifier, plan = classifiers[index], plans[index] if plans else None
             job = Job(device, passes, profiles[index].flops)
-            options: dict[str, Any] = {"precision": precision if passes else "fp32", "compile": compile, "plan": plan}
+            options: dict[str, Any] = {
+                "precision": precision if passes else "fp32",
+                "compile": compile,
+                "plan": plan,
+            }
             key = (attack.refinements, job, tuple(shape), options, self.batching.size, classifier.checksum())
             if classifier in classifiers[:index] or _prepared.get(classifier, (None,))[0] != key:
                 network = Network(classifier, shape, device)
-                _prepared[classifier] = key, prepare(network, attack.refinements, job, batch_size=self.batching.size, **options)
+                _prepared[classifier] = (
+                    key,
+                    prepare(network, attack.refinements, job, batch_size=self.batching.size, **options),
+                )
             return _prepared[classifier][1]
 
-        self.surrogates = self.batching.attempt(lambda: [prepared(index) for index in range(len(classifiers))])
+        self.surrogates = self.batching.attempt(
+            lambda: [prepared(index) for index in range(len(classifiers))]
+        )
 
     def __call__(self, clean: Tensor, labels: Tensor, names: Sequence[str]) -> Tensor:
         """Adversarial images on the CPU. `labels` holds the targets of a targeted attack."""
-        return torch.cat(list(self.batching.over(len(clean), lambda rows: self._batch(clean[rows], labels[rows], names[rows]))))
+        return torch.cat(
+            list(
+                self.batching.over(
+                    len(clean), lambda rows: self._batch(clean[rows], labels[rows], names[rows])
+                )
+            )
+        )
 
     def _batch(self, clean: Tensor, labels: Tensor, names: Sequence[str]) -> Tensor:
         count = len(clean)
@@ -120,11 +132,20 @@ def craft(
     where = choose_device(device, images)
     classifiers = load_models(surrogate)
     crafter = Crafter(
-        attack, classifiers, images.shape[1:], len(images),
-        seed=seed, device=where, precision=precision, compile=compile, batch_size=batch_size,
+        attack,
+        classifiers,
+        images.shape[1:],
+        len(images),
+        seed=seed,
+        device=where,
+        precision=precision,
+        compile=compile,
+        batch_size=batch_size,
     )
     goals = checked_labels(labels, len(images), crafter.classes)
-    require(attack.targeted == (targets is not None), "Give targets= for a targeted attack, and only for one.")
+    require(
+        attack.targeted == (targets is not None), "Give targets= for a targeted attack, and only for one."
+    )
     if targets is not None:
         goals = checked_labels(targets, len(images), crafter.classes, "targets")
     adversarial = crafter(images.clone(), goals.clone(), [f"image {index}" for index in range(len(images))])

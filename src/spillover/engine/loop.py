@@ -62,7 +62,9 @@ class _Gradients:
         return logits
 
 
-def attack_batch(attack: Attack, members: Sequence[Member], clean: Tensor, labels: Tensor, streams: Streams) -> Outcome:
+def attack_batch(
+    attack: Attack, members: Sequence[Member], clean: Tensor, labels: Tensor, streams: Streams
+) -> Outcome:
     """Nothing in here waits for the device: faults are collected and looked at afterwards."""
     budget = attack.budget
     batch = Batch(clean, labels, streams, budget, attack.resolved_step_size)
@@ -86,4 +88,6 @@ def passes_per_member(attack: Attack, like: Tensor) -> int:
     def stand_in(images: Tensor, streams: Streams, carried: list[Tensor | None]) -> Tensor:
         return images.flatten(1)
 
-    return attack_batch(attack, [stand_in], clean, torch.zeros(1, dtype=torch.long), streams).gradients_per_image
+    return attack_batch(
+        attack, [stand_in], clean, torch.zeros(1, dtype=torch.long), streams
+    ).gradients_per_image

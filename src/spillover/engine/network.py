@@ -30,7 +30,9 @@ class Network:
 
     @cached_property
     def graph(self) -> Graph:
-        return capture(self.classifier.body, self.classifier.preprocess(self.photos[:2]), self.classifier.name)
+        return capture(
+            self.classifier.body, self.classifier.preprocess(self.photos[:2]), self.classifier.name
+        )
 
     @cached_property
     def _found(self) -> tuple[SiteMap, dict[Site, Node]]:
@@ -43,7 +45,9 @@ class Network:
     def with_rules(self, rules: Sequence[tuple[Site, Rule]]) -> Graph:
         return rewrite(self.graph, self._found[1] if rules else {}, rules)
 
-    def logits(self, forward: Forward, images: Tensor, dtype: torch.dtype, states: Sequence[Tensor] = ()) -> tuple[Tensor, list[Tensor | None]]:
+    def logits(
+        self, forward: Forward, images: Tensor, dtype: torch.dtype, states: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, list[Tensor | None]]:
         """Run one of this network's faster forms, between its own preprocessing and its own logits."""
         inputs = self.classifier.preprocess(images).to(dtype, memory_format=torch.channels_last)
         outputs, carried = forward(inputs, states)
@@ -66,5 +70,3 @@ class Network:
                 return forward(images, states)
 
         return forward
-
-

@@ -49,14 +49,18 @@ def check_precision(precision: str) -> None:
         raise unknown("precision", precision, PRECISIONS)
 
 
-def candidates(job: Job, graph: Graph | None, rule_values: int, precision: str, compile: bool | None) -> Sequence[Plan]:
+def candidates(
+    job: Job, graph: Graph | None, rule_values: int, precision: str, compile: bool | None
+) -> Sequence[Plan]:
     """Plans from the fastest to the safest. The first whose gradient passes the check is used."""
     can = abilities(job.device)
     formats = ["bf16", "fp32"] if precision == "bf16" or (precision != "fp32" and can.fast_bf16) else ["fp32"]
     if graph is None:
         return [Plan(name) for name in formats]
     int8_from = _INT8_OVER_BF16 if can.fast_bf16 else _INT8_OVER_FP32
-    if (precision == "int8" and can.exact_int8) or (precision == "auto" and can.fast_int8 and _suits_int8(graph, int8_from)):
+    if (precision == "int8" and can.exact_int8) or (
+        precision == "auto" and can.fast_int8 and _suits_int8(graph, int8_from)
+    ):
         formats.insert(0, "int8")
     plans = []
     for name in formats:

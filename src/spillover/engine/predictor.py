@@ -20,7 +20,12 @@ class Predictor:
     """Predicts the classes of about `count` images of one shape."""
 
     def __init__(
-        self, classifier: Classifier, shape: Sequence[int], count: int, device: torch.device, batch_size: int | None = None
+        self,
+        classifier: Classifier,
+        shape: Sequence[int],
+        count: int,
+        device: torch.device,
+        batch_size: int | None = None,
     ) -> None:
         keep_freed_memory()
         self.network = network = Network(classifier, shape, device)
@@ -41,5 +46,7 @@ class Predictor:
         # By default cuDNN rounds fp32 convolutions to TF32.
         with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
             logits, _ = network.logits(self._forward, images.to(network.device, network.dtype), network.dtype)
-        require(not logits.isnan().any(), f"{network.classifier.name} gave NaN outputs, so it cannot be scored.")
+        require(
+            not logits.isnan().any(), f"{network.classifier.name} gave NaN outputs, so it cannot be scored."
+        )
         return logits.argmax(1).cpu()

@@ -1,32 +1,25 @@
 """A surrogate made ready for an attack: captured, refined, lowered, compiled and checked."""
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
 
 from spillover.core.errors import CaptureError, SpilloverError, first_line
 from spillover.core.rules import Binding, Pass, Refinement, Rule
-from spillover.core.sites import Site, SiteMap
+from spillover.core.sites import Site
 from spillover.core.streams import Streams
-from spillover.data.images import Framing, bundled_photos
 from spillover.engine.memory import is_out_of_memory
 from spillover.engine.network import Network
 from spillover.engine.plan import Job, Plan, candidates, lowering
-from spillover.graph.capture import capture, quiet
+from spillover.graph.capture import quiet
 from spillover.graph.compiler import compile_program
 from spillover.graph.cuda import Forward, Replayed
 from spillover.graph.precision import lower
 from spillover.graph.program import Program
-from spillover.graph.rewrite import rewrite
-from spillover.graph.sites import find_sites
-from spillover.models.classifier import Classifier
 
 # Rounding alone takes a deep ReLU network to about 0.6; a faulty kernel gives about 0.
 _LEAST_COSINE = 0.4
@@ -79,7 +72,9 @@ def prepare(
     try:
         bindings = [refinement.bind(network.sites) for refinement in refinements]
     except CaptureError as error:
-        raise CaptureError(f"{error} Attacks that edit the model need the graph; others, such as mi, do not.") from error
+        raise CaptureError(
+            f"{error} Attacks that edit the model need the graph; others, such as mi, do not."
+        ) from error
     rules = [pair for binding in bindings for pair in binding.rules]
     notes = [binding.note for binding in bindings if binding.note]
     graph = None
@@ -89,16 +84,26 @@ def prepare(
         except CaptureError as error:
             notes.append(f"{error} It ran without the faster layers.")
     rule_values = sum(math.prod(site.shape) for site, _ in rules)
-    plans = list(candidates(job, graph, rule_values, "fp32" if network.dtype == torch.float64 else precision, compile))
-    surrogate = _first_faithful(network, rules, list(dict.fromkeys([plan, *plans])) if plan else plans, batch_size, notes)
+    plans = list(
+        candidates(job, graph, rule_values, "fp32" if network.dtype == torch.float64 else precision, compile)
+    )
+    surrogate = _first_faithful(
+        network, rules, list(dict.fromkeys([plan, *plans])) if plan else plans, batch_size, notes
+    )
     if precision not in ("auto", surrogate.plan.precision):
-        notes.append(f"{precision} cannot be used for {network.classifier.name} here; it ran in {surrogate.plan.precision}.")
+        notes.append(
+            f"{network.classifier.name} ran in {surrogate.plan.precision}: {precision} is no use here."
+        )
     surrogate.bindings, surrogate.notes = bindings, notes
     return surrogate
 
 
 def _first_faithful(
-    network: Network, rules: Sequence[tuple[Site, Rule]], plans: Sequence[Plan], batch_size: int, notes: list[str]
+    network: Network,
+    rules: Sequence[tuple[Site, Rule]],
+    plans: Sequence[Plan],
+    batch_size: int,
+    notes: list[str],
 ) -> Surrogate:
     reference = Surrogate(network, rules, Plan())
     if rules:
@@ -120,7 +125,9 @@ def _first_faithful(
                 raise
             reason = first_line(error)
         label = f"compiled {plan.precision}" if plan.compiled else plan.precision
-        notes.append(f"{network.classifier.name} did not run in {label} ({reason}), so a slower way was used.")
+        notes.append(
+            f"{network.classifier.name} did not run in {label} ({reason}), so a slower way was used."
+        )
     return Surrogate(network, rules, plans[-1])
 
 
@@ -133,7 +140,9 @@ def _probe(surrogate: Surrogate, count: int, mix: Tensor | None = None) -> tuple
     if mix is None:
         mix = torch.zeros_like(logits).scatter(1, logits.argmax(1, keepdim=True), 1) - 1 / logits.shape[1]
     if not logits.requires_grad:
-        raise SpilloverError(f"{surrogate.network.classifier.name} gives no gradient, so it cannot be a surrogate.")
+        raise SpilloverError(
+            f"{surrogate.network.classifier.name} gives no gradient, so it cannot be a surrogate."
+        )
     return torch.autograd.grad(logits, images, mix[rows], materialize_grads=True)[0][:_CHECKED_IMAGES], mix
 
 

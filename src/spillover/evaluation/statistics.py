@@ -35,5 +35,5 @@ class Score:
         correct, wrong = clean == labels, adversarial != labels
         hit = wrong if targets is None else wrong & (adversarial == targets)
         trials, fooled = int(correct.sum()), int((correct & hit).sum())
-        rates = (fooled / trials, *wilson(fooled, trials)) if trials else (None, None, None)
-        return cls(len(labels), trials, fooled, *rates, int(wrong.sum()) / len(labels))
+        success, low, high = (fooled / trials, *wilson(fooled, trials)) if trials else (None, None, None)
+        return cls(len(labels), trials, fooled, success, low, high, int(wrong.sum()) / len(labels))

@@ -28,7 +28,9 @@ def evaluate(
         f"images are shaped {tuple(images.shape)}, but adversarial is shaped {tuple(adversarial.shape)}.",
     )
     count = len(images)
-    predict = Predictor(load_model(victim), images.shape[1:], 2 * count, choose_device(device, images), batch_size)
+    predict = Predictor(
+        load_model(victim), images.shape[1:], 2 * count, choose_device(device, images), batch_size
+    )
     truth = checked_labels(labels, count, predict.classes)
     goals = None if targets is None else checked_labels(targets, count, predict.classes, "targets")
     return Score.of(predict(images), predict(adversarial), truth, goals)

@@ -17,7 +17,9 @@ def unfuse(node: Node) -> Node:
     return attention
 
 
-def attention_map(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+def attention_map(
+    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> Tensor:
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ _for_heads(key, query).mT
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()

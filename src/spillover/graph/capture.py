@@ -126,7 +126,9 @@ def _differences(model: nn.Module, program: Program, example: Tensor) -> str:
             mix = torch.arange(1, outputs.numel() + 1, device=outputs.device).sin().view_as(outputs)
             results.append((outputs.detach(), *torch.autograd.grad((outputs * mix).sum(), images)))
     # Rounding flips a few ReLUs and pool winners, so the gradient gets more room than the outputs.
-    for what, tolerance, original, copy in zip(("other outputs", "another gradient"), (0.01, 0.1), *results, strict=True):
+    for what, tolerance, original, copy in zip(
+        ("other outputs", "another gradient"), (0.01, 0.1), *results, strict=True
+    ):
         if (original - copy).double().norm() > tolerance * original.double().norm():
             return what
     return ""

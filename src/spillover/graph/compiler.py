@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from spillover.graph.nodes import copy_graph, image_dependent, is_constant, is_tensor, shape_for_one_image, value_of
+from spillover.graph.nodes import (
+    copy_graph,
+    image_dependent,
+    is_constant,
+    is_tensor,
+    shape_for_one_image,
+    value_of,
+)
 from spillover.graph.program import Block, Program, computations, extract
 
 _SMALLEST_BLOCK = 5

@@ -29,4 +29,6 @@ class Replayed:
             self._recordings[len(images)] = recorded  # type: ignore[assignment]
         outputs, *carried = self._recordings[len(images)](images, *states)
         # The next replay overwrites these buffers.
-        return outputs.clone(), [carried.pop(0).detach().clone() if carries else None for carries in self._carries]
+        return outputs.clone(), [
+            carried.pop(0).detach().clone() if carries else None for carries in self._carries
+        ]

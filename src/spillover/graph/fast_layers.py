@@ -21,7 +21,10 @@ def supports(layer: Layer) -> bool:
     window = layer.window
     if window is None:
         return layer.weight.ndim == 2
-    return all(pad <= step * (size - 1) for pad, step, size in zip(window.padding, window.dilation, window.kernel, strict=True))
+    return all(
+        pad <= step * (size - 1)
+        for pad, step, size in zip(window.padding, window.dilation, window.kernel, strict=True)
+    )
 
 
 class FastLayer:
@@ -67,9 +70,15 @@ class _Adjoint:
             flipped = weight.unflatten(0, (window.groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
             reach = window.dilation[0] * (height - 1), window.dilation[1] * (width - 1)
             padding = reach[0] - window.padding[0], reach[1] - window.padding[1]
-            self.kernel = make_kernel(flipped, Window(window.kernel, (1, 1), padding, window.dilation, window.groups))
+            self.kernel = make_kernel(
+                flipped, Window(window.kernel, (1, 1), padding, window.dilation, window.groups)
+            )
             return
-        cells = F.pad(weight, (0, -width % columns, 0, -height % rows)).unflatten(3, (-1, columns)).unflatten(2, (-1, rows))
+        cells = (
+            F.pad(weight, (0, -width % columns, 0, -height % rows))
+            .unflatten(3, (-1, columns))
+            .unflatten(2, (-1, rows))
+        )
         flipped = cells.permute(3, 5, 1, 0, 2, 4).flatten(0, 2).flip(2, 3)
         taps = flipped.shape[2], flipped.shape[3]
         self.kernel = make_kernel(flipped, Window(taps, padding=(taps[0] - 1, taps[1] - 1)))
@@ -82,9 +91,17 @@ class _Adjoint:
             spread = gradient.new_zeros(len(gradient), *size, gradient.shape[3])
             spread[:, :: self.window.stride[0], :: self.window.stride[1]] = gradient
             return self.kernel(spread)
-        result = self.kernel(gradient).unflatten(3, (*self.window.stride, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        result = (
+            self.kernel(gradient)
+            .unflatten(3, (*self.window.stride, -1))
+            .transpose(2, 3)
+            .flatten(3, 4)
+            .flatten(1, 2)
+        )
         top, left = self.window.padding
-        return F.pad(result, (0, 0, -left, left + width - result.shape[2], -top, top + height - result.shape[1]))
+        return F.pad(
+            result, (0, 0, -left, left + width - result.shape[2], -top, top + height - result.shape[1])
+        )
 
 
 class _Forward(torch.autograd.Function):

@@ -42,7 +42,9 @@ def choose_device(name: str | torch.device = "auto", images: torch.Tensor | None
     try:
         return torch.empty(0, device=name).device
     except Exception as error:
-        raise SpilloverError(f"The device '{name}' cannot be used ({first_line(error)}). Try 'auto' or 'cpu'.") from None
+        raise SpilloverError(
+            f"The device '{name}' cannot be used ({first_line(error)}). Try 'auto' or 'cpu'."
+        ) from None
 
 
 @cache
@@ -53,7 +55,9 @@ def abilities(device: torch.device) -> Abilities:
     if device.type != "cpu" or not (vectorised and torch.backends.mkldnn.is_available()):
         return Abilities(fast_bf16=device.type == "mps")
     masks = [os.environ.get(key) for key in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY")]
-    machine = repr((platform.machine(), sorted(torch.cpu.get_capabilities().items()), torch.__version__, masks))
+    machine = repr(
+        (platform.machine(), sorted(torch.cpu.get_capabilities().items()), torch.__version__, masks)
+    )
     path = cache_folder() / f"cpu-{hashlib.sha256(machine.encode()).hexdigest()[:16]}.json"
     with suppress(OSError, ValueError, TypeError):
         return Abilities(**json.loads(path.read_text()))

@@ -15,10 +15,14 @@ _SHIFT = 128
 # Packed weights are opaque to the compiler, so compiled code reaches them through a handle.
 _packed: weakref.WeakValueDictionary[int, "_Packed"] = weakref.WeakValueDictionary()
 _library = torch.library.Library("spillover", "DEF")
-_library.define("convolve(Tensor values, Tensor? bias, Tensor handle, SymInt[] shape, ScalarType dtype) -> Tensor")
+_library.define(
+    "convolve(Tensor values, Tensor? bias, Tensor handle, SymInt[] shape, ScalarType dtype) -> Tensor"
+)
 
 
-def _convolve(values: Tensor, bias: Tensor | None, handle: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+def _convolve(
+    values: Tensor, bias: Tensor | None, handle: Tensor, shape: list[int], dtype: torch.dtype
+) -> Tensor:
     return _packed[int(handle)](values, bias, dtype)
 
 
@@ -26,7 +30,9 @@ _library.impl("convolve", _convolve, "CPU")
 
 
 @torch.library.register_fake("spillover::convolve", lib=_library)
-def _convolve_shape(values: Tensor, bias: Tensor | None, handle: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+def _convolve_shape(
+    values: Tensor, bias: Tensor | None, handle: Tensor, shape: list[int], dtype: torch.dtype
+) -> Tensor:
     return values.new_empty(shape, dtype=dtype)
 
 
@@ -56,9 +62,13 @@ class _Packed:
             values = F.pad(values, (columns, columns, rows, rows), value=_SHIFT)
         geometry = self.window.stride, (0, 0), self.window.dilation, self.window.groups
         if not self.weight.is_mkldnn:
-            self.weight = torch.ops.onednn.qconv_prepack(self.weight, self.scales, 1.0, 0, *geometry, values.shape)
+            self.weight = torch.ops.onednn.qconv_prepack(
+                self.weight, self.scales, 1.0, 0, *geometry, values.shape
+            )
         weights = self.weight, self.scales, self.zero_points, bias
-        return torch.ops.onednn.qconv_pointwise(values, 1.0, 0, *weights, *geometry, 1.0, 0, dtype, "none", [], "")
+        return torch.ops.onednn.qconv_pointwise(
+            values, 1.0, 0, *weights, *geometry, 1.0, 0, dtype, "none", [], ""
+        )
 
 
 class Kernel:
@@ -69,7 +79,9 @@ class Kernel:
         self._packed = _Packed(weight.contiguous(), window, scales)
         self.handle = self._packed.handle
 
-    def __call__(self, values: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    def __call__(
+        self, values: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
         shape = [len(values), *self.window.output_size(values.shape[1], values.shape[2]), self.channels]
         return torch.ops.spillover.convolve(values, bias, self.handle, shape, dtype or values.dtype)
 

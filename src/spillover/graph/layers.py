@@ -69,7 +69,9 @@ def _become(node: Node, layer: Layer, source: Any) -> None:
 def _window(source: Node, weight: Tensor, given: dict[str, Any]) -> tuple[Node, Window]:
     kernel, dilation, padding = pair(weight.shape[2:]), pair(given["dilation"]), given["padding"]
     if isinstance(padding, str):
-        rows, columns = ((size - 1) * step * (padding == "same") for size, step in zip(kernel, dilation, strict=True))
+        rows, columns = (
+            (size - 1) * step * (padding == "same") for size, step in zip(kernel, dilation, strict=True)
+        )
         padding = (rows // 2, columns // 2)
         if rows % 2 or columns % 2:
             source = source.graph.call_function(F.pad, (source, (0, columns % 2, 0, rows % 2)))

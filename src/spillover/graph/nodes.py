@@ -50,7 +50,9 @@ def batch_axis(node: Node) -> int | None:
 
 def shape_for_one_image(node: Node) -> tuple[int, ...]:
     return tuple(
-        int(size) if _is_fixed(size) else int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 1)))
+        int(size)
+        if _is_fixed(size)
+        else int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 1)))
         for size in node.meta["val"].shape
     )
 
@@ -71,7 +73,9 @@ def image_dependent(graph: Graph) -> set[Node]:
 
 def module_paths(node: Node) -> list[str]:
     """The modules that were running when the node was made, outermost first, as the user names them."""
-    return [path.partition(".")[2] for path, _ in node.meta.get("nn_module_stack", {}).values() if "." in path]
+    return [
+        path.partition(".")[2] for path, _ in node.meta.get("nn_module_stack", {}).values() if "." in path
+    ]
 
 
 def copy_graph(graph: Graph) -> tuple[Graph, dict[Node, Node]]:

@@ -60,7 +60,8 @@ def _global_pool(values: Tensor) -> Tensor:
 
 def _retype(node: Node, dtype: torch.dtype) -> None:
     node.args, node.kwargs = map_aggregate(
-        (node.args, node.kwargs), lambda value: dtype if value is torch.float32 and dtype.itemsize < 4 else value
+        (node.args, node.kwargs),
+        lambda value: dtype if value is torch.float32 and dtype.itemsize < 4 else value,
     )
 
 

@@ -21,9 +21,11 @@ def computations(graph: Graph) -> list[Node]:
 
 
 def extract(nodes: Sequence[Node]) -> Block:
-    """A function for some nodes. Weights are arguments and names are positional, so like layers give like code."""
+    """A function for some nodes. Weights are arguments and names positional, so like layers share code."""
     graph, inside = Graph(), set(nodes)
-    inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
+    inputs = list(
+        dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside)
+    )
     twins = {source: graph.placeholder(f"input_{index}") for index, source in enumerate(inputs)}
     for index, node in enumerate(nodes):
         args, kwargs = map_arg((node.args, node.kwargs), twins.__getitem__)
@@ -52,7 +54,9 @@ class Program:
     def __call__(self, images: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor | None]]:
         values = self._constants | dict(zip(self._inputs, (images, *states), strict=True))
         for block, spent in zip(self.blocks, self._spent, strict=True):
-            values.update(zip(block.outputs, block.run(*(values[node] for node in block.inputs)), strict=True))
+            values.update(
+                zip(block.outputs, block.run(*(values[node] for node in block.inputs)), strict=True)
+            )
             for node in spent:
                 del values[node]
-        return map_arg(self._result, values.__getitem__)
+        return map_arg(self._result, values.__getitem__)  # type: ignore[return-value]

@@ -74,19 +74,25 @@ class _Layout:
 def _edit(value: Node, layout: _Layout, rule: Rule, state: Node) -> tuple[Node, Node]:
     graph, users = value.graph, list(value.users)
     with graph.inserting_before(value.next):
-        both = graph.call_function(apply_rule, (add_constant(graph, rule), add_constant(graph, layout), value, state))
+        both = graph.call_function(
+            apply_rule, (add_constant(graph, rule), add_constant(graph, layout), value, state)
+        )
         edited, carried = (graph.call_function(getitem, (both, index)) for index in range(2))
     for user in users:
         user.replace_input_with(value, edited)
     return edited, carried
 
 
-def apply_rule(rule: ForwardRule, layout: _Layout, value: Tensor, state: Tensor) -> tuple[Tensor, Tensor | None]:
+def apply_rule(
+    rule: ForwardRule, layout: _Layout, value: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor | None]:
     edited, carried = rule.forward(layout.by_image(value), state)
     return layout.restore(edited), carried
 
 
-def _reroute(node: Node, is_operator: bool, layout: _Layout, rules: tuple[Rule, ...], states: tuple[Node, ...]) -> Node:
+def _reroute(
+    node: Node, is_operator: bool, layout: _Layout, rules: tuple[Rule, ...], states: tuple[Node, ...]
+) -> Node:
     graph, users = node.graph, list(node.users)
     with graph.inserting_before(node if is_operator else node.next):
         chain = add_constant(graph, rules), add_constant(graph, layout), states
@@ -115,13 +121,17 @@ def _chain(
     def backward(input_gradient: Tensor, output_gradient: Tensor) -> Tensor:
         gradient = layout.by_image(input_gradient)
         for rule, state in zip(rules, states, strict=True):
-            gradient = rule.backward(Flow(seen, layout.by_image(output_gradient), gradient), state).to(seen.dtype)
+            gradient = rule.backward(Flow(seen, layout.by_image(output_gradient), gradient), state).to(
+                seen.dtype
+            )
         return layout.restore(gradient)
 
     return backward
 
 
-def reroute_value(value: Tensor, rules: Sequence[BackwardRule], layout: _Layout, states: Sequence[Tensor]) -> Tensor:
+def reroute_value(
+    value: Tensor, rules: Sequence[BackwardRule], layout: _Layout, states: Sequence[Tensor]
+) -> Tensor:
     return _Reroute.apply(value, _chain(value, rules, layout, states))
 
 
@@ -152,7 +162,9 @@ class _Enter(torch.autograd.Function):
     output. `_Leave` sends the output gradient down it, so the gradients of both ends meet here."""
 
     @staticmethod
-    def forward(context: Any, value: Tensor, backward: Any, images: int, layout: _Layout) -> tuple[Tensor, Tensor]:
+    def forward(
+        context: Any, value: Tensor, backward: Any, images: int, layout: _Layout
+    ) -> tuple[Tensor, Tensor]:
         context.edit = backward
         return value.view_as(value), layout.restore(value.new_zeros(()).expand(images, *layout.shape))
 

@@ -22,7 +22,18 @@ from spillover.graph.nodes import (
 FUSED_ATTENTION = "scaled_dot_product_attention"
 _PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
 _SOFTMAXES = {"softmax", "_softmax", "_safe_softmax"}
-_ACTIVATIONS = {"relu", "relu6", "hardtanh", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "hardswish"}
+_ACTIVATIONS = {
+    "relu",
+    "relu6",
+    "hardtanh",
+    "leaky_relu",
+    "prelu",
+    "elu",
+    "gelu",
+    "silu",
+    "mish",
+    "hardswish",
+}
 
 
 def find_sites(graph: Graph, model: str) -> tuple[SiteMap, dict[Site, Node]]:
@@ -111,7 +122,13 @@ class _Dataflow:
         follows_attention = False
         for node in self.nodes:
             name = operator_name(node)
-            found = self._added(node) if name == "add" else self._appended(node) if name in ("cat", "concat") else None
+            found = (
+                self._added(node)
+                if name == "add"
+                else self._appended(node)
+                if name in ("cat", "concat")
+                else None
+            )
             if found is None or found[0] in seen:
                 continue
             branch, inside = found
@@ -123,7 +140,9 @@ class _Dataflow:
             yield branch, site
             if inside & self.attention:
                 yield branch, replace(site, kind=Kind.ATTENTION_OUTPUT)
-            elif name == "add" and layers.bit_count() > 1 and (follows_attention or not inside & self.spatial):
+            elif (
+                name == "add" and layers.bit_count() > 1 and (follows_attention or not inside & self.spatial)
+            ):
                 yield branch, replace(site, kind=Kind.MLP_OUTPUT)
             follows_attention = bool(inside & self.attention)
 
@@ -156,15 +175,26 @@ class _Dataflow:
         for node in self.nodes:
             name = operator_name(node)
             if (layer := layer_of(node)) and layer.window:
-                gain = None if layer.gain is None else tuple(layer.gain.tolist())
-                yield _site(Kind.CONV, node, window=layer.window, gain=gain, channels_first=True)
+                yield _site(
+                    Kind.CONV,
+                    node,
+                    window=layer.window,
+                    weight=layer.weight,
+                    gain=layer.gain,
+                    channels_first=True,
+                )
             elif layer:
                 yield _site(Kind.LINEAR, node)
             elif name in _ACTIVATIONS:
                 yield _site(Kind.ACTIVATION, node, operator=name)
             elif name == "max_pool2d":
                 given = arguments(node)
-                sizes = (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"], given["dilation"])
+                sizes = (
+                    given["kernel_size"],
+                    given["stride"] or given["kernel_size"],
+                    given["padding"],
+                    given["dilation"],
+                )
                 window = Window(*map(pair, sizes))  # type: ignore[arg-type]
                 yield _site(Kind.MAX_POOL, node, window=window, channels_first=True)
 

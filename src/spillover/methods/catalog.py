@@ -1,8 +1,9 @@
-"""The built-in methods, with their published settings. Unless it says otherwise, a method feeds the MI step."""
+"""The built-in methods, with their published settings. By default a method feeds the MI step."""
 
 from typing import Any
 
 from spillover import parts
+from spillover.core.errors import SpilloverError
 from spillover.methods.recipe import METHODS, Recipe, method
 
 _FPR = "Forward Propagation Refinement, CVPR 2025"
@@ -64,7 +65,9 @@ def mte(
     modules: tuple[str, ...] = (),
 ) -> Recipe:
     """Blend every block's output with its value at earlier steps."""
-    return Recipe(refinements=(parts.TokenMomentum(scale=scale, decay=decay, blocks=blocks, modules=modules),))
+    return Recipe(
+        refinements=(parts.TokenMomentum(scale=scale, decay=decay, blocks=blocks, modules=modules),)
+    )
 
 
 @method(paper=_FPR, needs="attention")
@@ -76,4 +79,17 @@ def fpr(
     decay: float | None = None,
 ) -> Recipe:
     """AMD and MTE together."""
-    return Recipe(refinements=amd(blocks=blocks, diversity=diversity).refinements + mte(scale=scale, decay=decay).refinements)
+    return Recipe(
+        refinements=amd(blocks=blocks, diversity=diversity).refinements
+        + mte(scale=scale, decay=decay).refinements
+    )
+
+
+@method(paper="Backpropagation Path Search, ICCV 2023", needs="a path from spillover search")
+def pas(*, path: str | None = None) -> Recipe:
+    """Send gradients along a searched backward path."""
+    if path is None:
+        raise SpilloverError(
+            "pas needs a path file, as in pas(path=rn50.json). Make one with spillover search."
+        )
+    return Recipe(refinements=(parts.BackwardPath.load(path),))

@@ -62,7 +62,9 @@ def _recipe(name: str, options: dict[str, Value]) -> Recipe:
     except ValidationError as error:
         fault = error.errors()[0]
         advice = "write a list, as in [0, 1]" if fault["type"] == "tuple_type" else fault["msg"].lower()
-        raise SpilloverError(f"{name}'s option {fault['loc'][0]} cannot be '{fault['input']}': {advice}.") from None
+        raise SpilloverError(
+            f"{name}'s option {fault['loc'][0]} cannot be '{fault['input']}': {advice}."
+        ) from None
 
 
 def _settings(recipes: dict[str, Recipe]) -> dict[str, Any]:
@@ -79,10 +81,16 @@ def _settings(recipes: dict[str, Recipe]) -> dict[str, Any]:
         settings |= recipe.suggests
     fixed_by: dict[str, str] = {}
     for name, recipe in recipes.items():
-        require(len(recipes) == 1 or not recipe.stands_alone, f"{name} uses no gradient, so it combines with nothing.")
+        require(
+            len(recipes) == 1 or not recipe.stands_alone,
+            f"{name} uses no gradient, so it combines with nothing.",
+        )
         for key, value in recipe.fixes.items():
             earlier = fixed_by.setdefault(key, name)
-            require(earlier == name or settings[key] == value, f"{earlier} and {name} set different values for {key}; choose one.")
+            require(
+                earlier == name or settings[key] == value,
+                f"{earlier} and {name} set different values for {key}; choose one.",
+            )
             settings[key] = value
     return settings
 
@@ -92,7 +100,9 @@ def _gather(recipes: dict[str, Recipe], slot: str) -> tuple[Any, ...]:
     for name, recipe in recipes.items():
         for part in getattr(recipe, slot):
             owner = owners.setdefault(type(part), name)
-            require(owner == name, f"{owner} and {name} both hold {type(part).__name__}, which would act twice.")
+            require(
+                owner == name, f"{owner} and {name} both hold {type(part).__name__}, which would act twice."
+            )
     return tuple(part for recipe in recipes.values() for part in getattr(recipe, slot))
 
 
@@ -106,5 +116,7 @@ def _budget(norm: str, eps: float | None) -> Budget:
     if norm != "l2":
         raise unknown("norm", norm, ("linf", "l2"))
     if eps is None:
-        raise SpilloverError("An L2 budget depends on the image size, so it has no default: give eps, such as 10.")
+        raise SpilloverError(
+            "An L2 budget depends on the image size, so it has no default: give eps, such as 10."
+        )
     return L2(eps)

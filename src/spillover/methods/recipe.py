@@ -45,7 +45,9 @@ class Method:
 METHODS: dict[str, Method] = {}
 
 
-def method(*, paper: str, needs: str = "any model") -> Callable[[Callable[..., Recipe]], Callable[..., Recipe]]:
+def method(
+    *, paper: str, needs: str = "any model"
+) -> Callable[[Callable[..., Recipe]], Callable[..., Recipe]]:
     """Register a function as a method. Its keyword arguments are the method's options."""
 
     def register(build: Callable[..., Recipe]) -> Callable[..., Recipe]:

@@ -19,14 +19,18 @@ def parse_spec(spec: str) -> list[tuple[str, dict[str, Value]]]:
     for part in _split(spec, "+"):
         match = re.fullmatch(r"([\w-]+)\s*(?:\((.*)\))?", part, re.DOTALL)
         if not match:
-            raise SpilloverError(f"Cannot read '{part}' in '{spec}'. Write parts as name or name(option=value), joined by +.")
+            raise SpilloverError(
+                f"Cannot read '{part}' in '{spec}'. Write parts as name or name(option=value), joined by +."
+            )
         options: dict[str, Value] = {}
         for option in filter(None, _split(match[2] or "", ",")):
             key, equals, value = (text.strip() for text in option.partition("="))
             require(equals and value, f"Write '{option}' in '{spec}' as option=value, and a list as [0, 1].")
             require(key not in options, f"'{key}' is given twice in '{part}'.")
             is_list = _CLOSERS.get(value[0]) == value[-1]
-            options[key] = [_unquote(item) for item in _split(value[1:-1], ",") if item] if is_list else _unquote(value)
+            options[key] = (
+                [_unquote(item) for item in _split(value[1:-1], ",") if item] if is_list else _unquote(value)
+            )
         parts.append((match[1].lower(), options))
     return parts
 

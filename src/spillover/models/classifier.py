@@ -83,7 +83,9 @@ class Classifier(nn.Module):
     @staticmethod
     def to_logits(outputs: Tensor, profile: Profile) -> Tensor:
         if outputs.shape[1] == 1:
-            outputs = torch.cat([1 - outputs if profile.gives_probabilities else torch.zeros_like(outputs), outputs], 1)
+            outputs = torch.cat(
+                [1 - outputs if profile.gives_probabilities else torch.zeros_like(outputs), outputs], 1
+            )
         if profile.gives_probabilities:
             outputs = outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
         # TensorFlow's ImageNet models put a background class first.
@@ -106,7 +108,9 @@ class Classifier(nn.Module):
                 if outputs.shape[1] == 1:
                     # One logit can lie in [0, 1] by chance, but not on wild inputs too.
                     wild = [self.body(inputs * factor) for factor in (-100, -10, 10, 100)]
-                    probabilities = all(bool(((value >= 0) & (value <= 1)).all()) for value in (outputs, *wild))
+                    probabilities = all(
+                        bool(((value >= 0) & (value <= 1)).all()) for value in (outputs, *wild)
+                    )
                 else:
                     probabilities = bool((outputs >= 0).all() and (outputs.sum() - 1).abs() < 1e-3)
         except Exception as error:
@@ -126,10 +130,14 @@ class Classifier(nn.Module):
         shared: dict[int, Any] = {id(self._profiles): self._profiles}
         for tensor in chain(self.parameters(), self.buffers()):
             is_weight = isinstance(tensor, nn.Parameter)
-            shared[id(tensor)] = nn.Parameter(tensor.detach(), requires_grad=False) if is_weight else tensor.clone()
+            shared[id(tensor)] = (
+                nn.Parameter(tensor.detach(), requires_grad=False) if is_weight else tensor.clone()
+            )
         for module in self.modules():
             # Results that a forward pass left on a module, as weight norm does, refuse to be copied.
-            leftovers = (value for value in vars(module).values() if isinstance(value, Tensor) and value.grad_fn)
+            leftovers = (
+                value for value in vars(module).values() if isinstance(value, Tensor) and value.grad_fn
+            )
             shared.update({id(value): value.detach() for value in leftovers})
         return copy.deepcopy(self, shared).eval().to(device, self.dtype)
 
@@ -148,3 +156,7 @@ class Classifier(nn.Module):
 
     def describe(self) -> dict[str, str | None]:
         return {"name": self.name, "weights": self.weights, "weights_hash": self.weights_hash()}
+
+
+def require_same_classes(name: str, classes: int, expected: int) -> None:
+    require(classes == expected, f"{name} has {classes} classes, but the surrogate has {expected}.")

@@ -35,7 +35,9 @@ def load_model(
     options = {"mean": mean, "std": std, "size": size, "name": name}
     given = {key: value for key, value in options.items() if value is not None}
     if isinstance(model, Classifier):
-        require(not given, f"{model.name} is already loaded; give {' and '.join(given)} when first loading it.")
+        require(
+            not given, f"{model.name} is already loaded; give {' and '.join(given)} when first loading it."
+        )
         return model
     if isinstance(model, nn.Module):
         return Classifier(model, **{"name": type(model).__name__, **given})  # type: ignore[arg-type]
@@ -75,6 +77,7 @@ def _timm(spec: str) -> _Loaded:
     tagged = timm.list_models(pretrained=True)
     if not timm.is_model(name) or ("." in name and name not in tagged):
         raise unknown("model", name, tagged if "." in name else timm.list_models())
+    network: Any
     if checkpoint:
         network, weights = _from_checkpoint(name, Path(checkpoint)), Path(checkpoint).name
     else:
@@ -84,7 +87,13 @@ def _timm(spec: str) -> _Loaded:
         weights = f"{network.pretrained_cfg['architecture']}.{network.pretrained_cfg['tag']}"
     config = network.pretrained_cfg
     channels, *size = config["input_size"]
-    return network, {"mean": config["mean"], "std": config["std"], "size": size, "channels": channels, "weights": weights}
+    return network, {
+        "mean": config["mean"],
+        "std": config["std"],
+        "size": size,
+        "channels": channels,
+        "weights": weights,
+    }
 
 
 class _NoInitialisation(torch.overrides.TorchFunctionMode):
@@ -102,7 +111,9 @@ def _from_checkpoint(name: str, path: Path) -> nn.Module:
 
     require(path.is_file(), f"The checkpoint {path} does not exist.")
     try:
-        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        state = (
+            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
     except Exception as error:
         raise SpilloverError(f"{path} is not a safetensors file or a checkpoint of plain tensors.") from error
     state = timm.models.clean_state_dict(state.get("state_dict", state))
@@ -124,12 +135,21 @@ def _torchvision(spec: str) -> _Loaded:
         raise unknown(f"weights for {name}", tag, choices)
     weights = choices[tag or "DEFAULT"]
     preset = weights.transforms()
-    settings = {"mean": preset.mean, "std": preset.std, "size": preset.crop_size, "channels": 3, "weights": str(weights)}
+    settings = {
+        "mean": preset.mean,
+        "std": preset.std,
+        "size": preset.crop_size,
+        "channels": 3,
+        "weights": str(weights),
+    }
     return models.get_model(name, weights=weights, progress=False), settings
 
 
 def _hugging_face(spec: str) -> _Loaded:
-    require(importlib.util.find_spec("transformers"), f"'{spec}' needs the transformers package: install it first.")
+    require(
+        importlib.util.find_spec("transformers"),
+        f"'{spec}' needs the transformers package: install it first.",
+    )
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
     source = spec.removeprefix("hf:")
@@ -138,20 +158,29 @@ def _hugging_face(spec: str) -> _Loaded:
     )
     require(
         not report["missing_keys"],
-        f"'{spec}' is not a trained classifier: its checkpoint lacks {min(report['missing_keys'], default='')}.",
+        f"'{spec}' is not a trained classifier: it lacks {min(report['missing_keys'], default='')}.",
     )
     processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False).to_dict()
-    box = processor.get("do_center_crop") and processor.get("crop_size") or processor["size"]
+    box = (processor.get("do_center_crop") and processor.get("crop_size")) or processor["size"]
     size = (box["height"], box["width"]) if box.get("height") else box["shortest_edge"]
     normalises = processor.get("do_normalize", True)
-    mean, std = (torch.tensor(processor[key] if normalises else plain) for key, plain in (("image_mean", 0.0), ("image_std", 1.0)))
+    mean, std = (
+        torch.tensor(processor[key] if normalises else plain)
+        for key, plain in (("image_mean", 0.0), ("image_std", 1.0))
+    )
     if processor.get("rescale_offset"):
         mean = mean + 1
     if processor.get("include_top"):
         std = std * torch.tensor(processor["image_std"])
     gain = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
     channels = getattr(network.config, "num_channels", 3)
-    return network, {"mean": mean / gain, "std": std / gain, "size": size, "channels": channels, "weights": source}
+    return network, {
+        "mean": mean / gain,
+        "std": std / gain,
+        "size": size,
+        "channels": channels,
+        "weights": source,
+    }
 
 
 def _factory(spec: str) -> _Loaded:
@@ -165,9 +194,13 @@ def _factory(spec: str) -> _Loaded:
     else:
         module = importlib.import_module(source)
     if not hasattr(module, name):
-        raise unknown(f"factory in {source}", name, (key for key, value in vars(module).items() if callable(value)))
+        raise unknown(
+            f"factory in {source}", name, (key for key, value in vars(module).items() if callable(value))
+        )
     # A factory that leaves some weights random must still give the same model every time.
     torch.default_generator.manual_seed(0)
     network = getattr(module, name)()
-    require(isinstance(network, nn.Module), f"'{spec}' must return a torch module; got {type(network).__name__}.")
+    require(
+        isinstance(network, nn.Module), f"'{spec}' must return a torch module; got {type(network).__name__}."
+    )
     return network, {}

@@ -4,6 +4,7 @@ from .estimators import RandomDirection as RandomDirection
 from .fpr import DiversifyAttention as DiversifyAttention
 from .fpr import TokenMomentum as TokenMomentum
 from .losses import CrossEntropy as CrossEntropy
+from .path import BackwardPath as BackwardPath
 from .transforms import DiverseInput as DiverseInput
 from .updates import Momentum as Momentum
 from .updates import Normalize as Normalize

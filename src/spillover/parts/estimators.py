@@ -14,7 +14,9 @@ Gradient = Callable[[Tensor], Tensor]
 class PlainGradient:
     """The gradient at the current images."""
 
-    def __call__(self, gradient_at: Gradient, images: Tensor, state: None, batch: Batch) -> tuple[Tensor, None]:
+    def __call__(
+        self, gradient_at: Gradient, images: Tensor, state: None, batch: Batch
+    ) -> tuple[Tensor, None]:
         return gradient_at(images), None
 
 

@@ -39,7 +39,9 @@ def published_settings(sites: SiteMap) -> Settings:
     return TABLE_1.get((len(maps), *maps[0].shape), general) if maps else general
 
 
-def _binding(rule: "DiversifyAttention | TokenMomentum", chosen: Sequence[Site], source: str | None) -> Binding:
+def _binding(
+    rule: "DiversifyAttention | TokenMomentum", chosen: Sequence[Site], source: str | None
+) -> Binding:
     settings = {**vars(rule), "defaults_from": source}
     note = "FPR's paper has no settings for this architecture, so they follow its Appendix B.3."
     return Binding([(site, rule) for site in chosen], settings, note if source == _GENERAL_RULE else "")
@@ -88,7 +90,9 @@ class TokenMomentum:
     modules: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        require(self.scale is None or 0 < self.scale <= 2, f"MTE's scale must lie in (0, 2]; got {self.scale}.")
+        require(
+            self.scale is None or 0 < self.scale <= 2, f"MTE's scale must lie in (0, 2]; got {self.scale}."
+        )
         require(0 <= (self.decay or 0) <= 1, f"MTE's decay must lie in [0, 1]; got {self.decay}.")
         require((self.scale, self.decay) != (1, 0), "MTE with scale 1 and decay 0 would change nothing.")
         require(not (self.modules and self.blocks), "Give MTE either blocks or modules, not both.")

@@ -25,7 +25,9 @@ class DiverseInput:
         require(1 < self.ratio <= 4, f"DI's ratio must lie in (1, 4]; got {self.ratio}.")
 
     def __call__(self, images: Tensor, copy: int, batch: Batch) -> Tensor:
-        return torch.cat([self._view(*pair) for pair in zip(images.split(1), batch.streams.host, strict=True)])
+        return torch.cat(
+            [self._view(*pair) for pair in zip(images.split(1), batch.streams.host, strict=True)]
+        )
 
     def _view(self, image: Tensor, stream: np.random.Generator) -> Tensor:
         if stream.random() >= self.probability:

@@ -39,7 +39,10 @@ def cost(record: dict[str, Any], summary: dict[str, Any]) -> str:
 def notes(record: dict[str, Any], summary: dict[str, Any]) -> list[str]:
     found, data = list(record["notes"]), record["data"]
     if data["label_file"] is None:
-        found.append("The data has no labels, so the images are model-labelled: each takes the first surrogate's clean prediction.")
+        found.append(
+            "The data has no labels, so the images are model-labelled: "
+            "each takes the first surrogate's clean prediction."
+        )
     if data["skipped"]:
         found.append(f"Skipped as unreadable: {some(data['skipped'], 20)}.")
     return found + [

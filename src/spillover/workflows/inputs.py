@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spillover.core.errors import SpilloverError, require
+from spillover.core.errors import SpilloverError
 from spillover.core.progress import Progress
 from spillover.data.dataset import Dataset
 from spillover.data.images import Framing
@@ -56,8 +56,9 @@ class Inputs:
                 if value is not None and not 0 <= value < classes:
                     fits_other_base = value == (-1 if base else classes)
                     raise SpilloverError(
-                        f"{self.dataset.label_file} gives {item.source} the class {value + base}, but {model} has "
-                        f"classes {base} to {classes - 1 + base}." + (f" Try --label-base {1 - base}." if fits_other_base else "")
+                        f"{self.dataset.label_file} gives {item.source} the class {value + base}, but "
+                        f"{model} has classes {base} to {classes - 1 + base}."
+                        + (f" Try --label-base {1 - base}." if fits_other_base else "")
                     )
 
     def _check_accuracy(self, model: str, predict: Predictor) -> None:
@@ -75,13 +76,16 @@ class Inputs:
         # Reading the labels from the other base would move them by one.
         base = self.dataset.label_base
         shifted = offsets.count(1 if base else -1)
-        advice = "Check that the labels are this model's classes, and that it is trained and takes [0, 1] images."
+        advice = (
+            "Check that the labels are this model's classes, and that it is trained and takes [0, 1] images."
+        )
         if shifted >= enough:
             advice = f"With --label-base {1 - base} it would get {shifted} right."
         elif len(offsets) < _CHECKED_AT_ONCE:
             return  # A good model can miss a few images.
         raise SpilloverError(
-            f"{model} gets {offsets.count(0)} of {len(offsets)} clean images right, which is near chance. {advice}"
+            f"{model} gets {offsets.count(0)} of {len(offsets)} clean images right, which is near chance. "
+            + advice
         )
 
 
@@ -98,7 +102,3 @@ def predict_files(predict: Predictor, framing: Framing, paths: list[Path], progr
         predicted += predict(images).tolist()
         progress.advance(len(images))
     return torch.tensor(predicted)
-
-
-def require_same_classes(name: str, classes: int, expected: int) -> None:
-    require(classes == expected, f"{name} has {classes} classes, but the surrogate has {expected}.")

@@ -24,7 +24,9 @@ def write_report(
     summary: dict[str, Any],
     predictions: Sequence[Prediction],
 ) -> None:
-    pages = Environment(loader=PackageLoader("spillover.workflows", "."), autoescape=True, undefined=StrictUndefined)
+    pages = Environment(
+        loader=PackageLoader("spillover.workflows", "."), autoescape=True, undefined=StrictUndefined
+    )
     page = pages.get_template("report.html.jinja").render(
         record=record,
         headline=findings.headline(record),

@@ -22,8 +22,9 @@ from spillover.data.run_folder import RunFolder, Sample
 from spillover.engine.craft import Crafter
 from spillover.engine.plan import Plan, check_precision
 from spillover.graph.hardware import choose_device
+from spillover.models.classifier import require_same_classes
 from spillover.models.loaders import Models, as_list, load_model, load_models
-from spillover.workflows.inputs import Inputs, framing_for, require_same_classes
+from spillover.workflows.inputs import Inputs, framing_for
 from spillover.workflows.scoring import Summary, score_victims
 
 
@@ -104,7 +105,10 @@ def _earlier_record(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any]
         return None
     earlier = folder.read_record()
     changes = list(differences({key: earlier.get(key) for key in record}, record))
-    require(not changes, f"{folder.path} holds a run with other settings: {some(changes, 3, '; ')}. Choose a new folder.")
+    require(
+        not changes,
+        f"{folder.path} holds a run with other settings: {some(changes, 3, '; ')}. Choose a new folder.",
+    )
     return earlier
 
 
@@ -135,12 +139,16 @@ def _is_saved(folder: RunFolder, sample: Sample) -> bool:
     return folder.has(sample.clean) and folder.has(sample.adversarial)
 
 
-def _craft_missing(folder: RunFolder, crafter: Crafter, inputs: Inputs, samples: list[Sample], progress: Progress) -> None:
+def _craft_missing(
+    folder: RunFolder, crafter: Crafter, inputs: Inputs, samples: list[Sample], progress: Progress
+) -> None:
     items = inputs.dataset.items
     require(len(samples) == len(items), f"{folder.path / 'samples.csv'} no longer lists every image.")
     # Whole batches are redone, so that rounding is as in an unbroken run. One is always done, to time it.
     batches = in_batches(range(len(samples)), crafter.batching.size)
-    batches = [rows for rows in batches if not all(_is_saved(folder, samples[row]) for row in rows)] or batches[-1:]
+    batches = [
+        rows for rows in batches if not all(_is_saved(folder, samples[row]) for row in rows)
+    ] or batches[-1:]
     count = sum(map(len, batches))
     progress.start(f"Crafting {crafter.attack.name}", len(samples), len(samples) - count)
 
@@ -157,10 +165,14 @@ def _craft_missing(folder: RunFolder, crafter: Crafter, inputs: Inputs, samples:
     with write_behind(workers) as submit:
         for rows, clean in zip(batches, read_ahead(read, batches, workers), strict=True):
             batch = [samples[row] for row in rows]
-            goals = torch.tensor([sample.label if sample.target is None else sample.target for sample in batch])
+            goals = torch.tensor(
+                [sample.label if sample.target is None else sample.target for sample in batch]
+            )
             adversarial = crafter(clean, goals, [sample.source for sample in batch])
             submit(save, batch, to_levels(clean), to_levels(adversarial))
             progress.advance(len(batch))
     seconds = (time.perf_counter() - start) / count
     if not folder.has("summary.json"):
-        folder.write_summary({"gradients_per_image": crafter.gradients_per_image, "seconds_per_image": seconds, "victims": []})
+        folder.write_summary(
+            {"gradients_per_image": crafter.gradients_per_image, "seconds_per_image": seconds, "victims": []}
+        )

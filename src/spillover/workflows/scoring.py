@@ -15,9 +15,9 @@ from spillover.data.run_folder import Prediction, RunFolder, Sample
 from spillover.engine.predictor import Predictor
 from spillover.evaluation.statistics import Score
 from spillover.graph.hardware import choose_device
-from spillover.models.classifier import Classifier
+from spillover.models.classifier import Classifier, require_same_classes
 from spillover.models.loaders import ModelLike, Models, as_list, load_model
-from spillover.workflows.inputs import predict_files, require_same_classes
+from spillover.workflows.inputs import predict_files
 from spillover.workflows.report import write_report
 
 Summary = dict[str, Any]
@@ -41,7 +41,11 @@ def evaluate_run(
 
 
 def score_victims(
-    folder: RunFolder, victims: Sequence[ModelLike], device: torch.device, batch_size: int | None, progress: Progress
+    folder: RunFolder,
+    victims: Sequence[ModelLike],
+    device: torch.device,
+    batch_size: int | None,
+    progress: Progress,
 ) -> Summary:
     record, samples, summary = folder.read_record(), folder.read_samples(), folder.read_summary()
     # The summary is written last, so rows that it does not list come from an interrupted evaluation.
@@ -55,7 +59,9 @@ def score_victims(
             if not _is_scored(entry, summary, folder):
                 score, rows = _score(classifier, folder, record, samples, device, batch_size, progress)
                 role = _role(entry["weights_hash"], record)
-                summary["victims"].append({**entry, "defense": None, "role": role, "black_box": role == "victim", **asdict(score)})
+                summary["victims"].append(
+                    {**entry, "defense": None, "role": role, "black_box": role == "victim", **asdict(score)}
+                )
                 predictions += rows
                 folder.write_predictions(predictions)
                 folder.write_summary(summary)
@@ -69,7 +75,8 @@ def _is_scored(victim: dict[str, Any], summary: Summary, folder: RunFolder) -> b
     hashes = [entry["weights_hash"] for entry in summary["victims"] if entry["name"] == victim["name"]]
     require(
         hashes in ([], [victim["weights_hash"]]),
-        f"{folder.path} already holds results for '{victim['name']}' with other weights. Give this one another name.",
+        f"{folder.path} already holds results for '{victim['name']}' with other weights. "
+        "Give this one another name.",
     )
     return bool(hashes)
 
@@ -94,7 +101,9 @@ def _score(
 ) -> tuple[Score, list[Prediction]]:
     channels, height, width = record["data"]["shape"]
     framing = Framing((height, width), channels)
-    paths = [folder.path / sample.clean for sample in samples] + [folder.path / sample.adversarial for sample in samples]
+    paths = [folder.path / sample.clean for sample in samples] + [
+        folder.path / sample.adversarial for sample in samples
+    ]
     progress.start(f"Scoring {classifier.name}", len(paths))
     predict = Predictor(classifier, framing.shape, len(paths), device, batch_size)
     require_same_classes(classifier.name, predict.classes, record["classes"])

@@ -1,0 +1,89 @@
+"""The rules that a backward path can weight, and the sites that each one fits."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spillover.core.rules import Flow, Pass
+from spillover.core.sites import Kind, Site, SiteMap
+from spillover.parts.skip_paths import LinearRelu, SkipConv, SkipGrad
+from spillover.parts.smooth_paths import BlurGradient, BlurTokens, ClipTokens, SmoothActivation, SoftPool
+
+Edit = Callable[[Flow, Tensor], Tensor]
+
+# In the order in which they act where they share a site.
+RULES = (
+    "skip_grad",
+    "smooth_activation",
+    "linear_relu",
+    "skip_conv",
+    "blur_conv",
+    "soft_pool",
+    "skip_attention",
+    "blur_tokens",
+    "clip_tokens",
+)
+SPACES = {"paper": ("skip_grad", "linear_relu", "skip_conv"), "full": RULES}
+
+
+def _edits(site: Site, skip_kernel: str) -> dict[str, Edit | None]:
+    match site.kind:
+        case Kind.BRANCH:
+            return {"skip_grad": SkipGrad()}
+        case Kind.ACTIVATION:
+            is_relu = site.operator in ("relu", "relu6", "hardtanh")
+            return {
+                "smooth_activation": SmoothActivation(site.operator),
+                "linear_relu": LinearRelu() if is_relu else None,
+            }
+        case Kind.CONV if site.window:
+            is_spatial = max(site.window.kernel) >= 3
+            # A 1x1 kernel is its own sum and centre.
+            has_skip = site.window.kernel != (1, 1) or skip_kernel in ("ones", "printed")
+            return {
+                "skip_conv": SkipConv.at(site, skip_kernel) if has_skip else None,
+                "blur_conv": BlurGradient() if is_spatial else None,
+            }
+        case Kind.MAX_POOL if site.window:
+            return {"soft_pool": SoftPool(site.window)}
+        case Kind.ATTENTION_MAP:
+            return {"skip_attention": SkipGrad()}
+        case Kind.ATTENTION_OUTPUT | Kind.MLP_OUTPUT if len(site.shape) > 1:
+            return {"blur_tokens": BlurTokens.at(site), "clip_tokens": ClipTokens(site.channels_first)}
+    return {}
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """An edit as a backward rule. The weight travels as state, so changing it compiles nothing."""
+
+    edit: Edit
+    weight: float = 0.0
+
+    def state(self, site: Site, carried: Tensor | None, this: Pass) -> Tensor:
+        return torch.full(
+            (), self.weight, dtype=torch.promote_types(this.dtype, torch.float32), device=this.streams.device
+        )
+
+    def backward(self, flow: Flow, weight: Tensor) -> Tensor:
+        return self.edit(flow, weight)
+
+
+class Knob(NamedTuple):
+    """One weight of a path."""
+
+    site: Site
+    rule: str
+    edit: Edit
+
+
+def knobs(sites: SiteMap, rules: Collection[str], skip_kernel: str) -> list[Knob]:
+    return [
+        Knob(site, rule, edit)
+        for site in sites.sites
+        for rule, edit in _edits(site, skip_kernel).items()
+        if edit and rule in rules
+    ]

@@ -1,0 +1,115 @@
+"""Run any search algorithm to its budget, scoring its leaders on held-out images along the way."""
+
+import json
+import math
+import time
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from spillover.core.errors import SpilloverError, require, some
+from spillover.core.files import differences, write_json
+from spillover.core.progress import Progress
+from spillover.searching.objective import Objective, Tally
+from spillover.searching.selection import Finalist, choose
+
+_REVIEWS = 4
+_SECONDS_BETWEEN_SAVES = 2.0
+_DECIMALS = 4
+
+
+class Algorithm(Protocol):
+    def step(self, done: float) -> int:
+        """Search a little, with the share `done` of the budget spent. Returns the image evaluations used."""
+
+    def leaders(self) -> list[list[float]]: ...
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: dict[str, Any]) -> None: ...
+
+
+class Checkpoint:
+    """A search's state on disk, valid only for the same `settings`. Without a file it keeps nothing."""
+
+    def __init__(self, file: Path | None, settings: dict[str, Any]) -> None:
+        self.file, self.settings, self.state = file, settings, None
+        if file and file.exists():
+            try:
+                saved = json.loads(file.read_bytes())
+                changes, self.state = list(differences(saved["settings"], settings)), saved["state"]
+            except (ValueError, KeyError, TypeError):
+                raise SpilloverError(
+                    f"{file} is not a search's checkpoint. Move it away to start again."
+                ) from None
+            require(
+                not changes,
+                f"{file} holds an unfinished search with other settings: {some(changes, 3, '; ')}. "
+                "Delete it to start again.",
+            )
+
+    def save(self, state: dict[str, Any]) -> None:
+        if self.file:
+            write_json(self.file, {"settings": self.settings, "state": state})
+
+
+class Driver:
+    """Stops after `evaluations` image evaluations or `seconds`. Held-out scoring counts as neither."""
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        objective: Objective,
+        held_out: Sequence[Sequence[int]],
+        evaluations: float,
+        seconds: float,
+    ) -> None:
+        self.algorithm, self.objective, self.held_out = algorithm, objective, held_out
+        self.most_evaluations, self.most_seconds = evaluations, seconds
+        self.evaluations, self.seconds = 0, 0.0
+        self.finalists: list[Finalist] = []
+
+    @property
+    def done(self) -> float:
+        return min(max(self.evaluations / self.most_evaluations, self.seconds / self.most_seconds), 1.0)
+
+    def run(self, size: int, checkpoint: Checkpoint, progress: Progress) -> Finalist:
+        if state := checkpoint.state:
+            self.evaluations, self.seconds = state["evaluations"], state["seconds"]
+            self.finalists = [
+                Finalist(weights, Tally(*tally), *spent) for weights, tally, *spent in state["finalists"]
+            ]
+            self.algorithm.restore(state["algorithm"])
+        else:
+            progress.start("Scoring the unchanged model")
+            self._review([0.0] * size)
+        total = 100 if math.isinf(self.most_evaluations) else int(self.most_evaluations)
+        progress.start("Searching", total, int(total * self.done))
+        saved = -math.inf
+        while (before := self.done) < 1:
+            start = time.perf_counter()
+            self.evaluations += self.algorithm.step(before)
+            self.seconds += time.perf_counter() - start
+            if int(self.done * _REVIEWS) > int(before * _REVIEWS):
+                for weights in self.algorithm.leaders():
+                    self._review([round(weight, _DECIMALS) for weight in weights])
+            if time.perf_counter() - saved > _SECONDS_BETWEEN_SAVES:
+                spent = {"evaluations": self.evaluations, "seconds": self.seconds}
+                checkpoint.save({**spent, "finalists": self.finalists, "algorithm": self.algorithm.state()})
+                saved = time.perf_counter()
+            best, unchanged = choose(self.finalists).tally.success, self.finalists[0].tally.success
+            progress.advance(
+                int(total * self.done) - int(total * before),
+                f"held out: {best:.0%}, unchanged {unchanged:.0%}",
+            )
+        return choose(self.finalists)
+
+    def _review(self, weights: list[float]) -> None:
+        if all(weights != finalist.weights for finalist in self.finalists):
+            tallies = (self.objective.tally(torch.tensor(weights), rows) for rows in self.held_out)
+            self.finalists.append(
+                Finalist(weights, reduce(Tally.plus, tallies), self.evaluations, self.seconds)
+            )

@@ -1,0 +1,58 @@
+"""Search by gradient: climb the one-step objective in all the weights at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from spillover.core.errors import BrokenGradientError
+from spillover.parts.path_rules import Knob
+from spillover.searching.objective import Objective
+
+_FIRST_RATE, _LAST_RATE = 0.05, 0.01
+_START = 0.05
+# These skip paths start closed: a little of each, at every site, adds up to a ruined gradient.
+_START_CLOSED = ("skip_conv",)
+
+
+class GradientSearch:
+    default_evaluations = 600
+
+    def __init__(
+        self, objective: Objective, knobs: Sequence[Knob], rows: Sequence[int], batch_size: int, seed: int
+    ) -> None:
+        self.objective, self.rows, self.batch_size, self.seed = objective, rows, batch_size, seed
+        self.weights = torch.tensor(
+            [0 if knob.rule in _START_CLOSED else _START for knob in knobs], dtype=torch.float32
+        )
+        # A smooth ReLU has no slope at exactly 0, so it could never leave.
+        self.lowest = torch.tensor([0.01 * (knob.rule == "smooth_activation") for knob in knobs])
+        self.adam = torch.optim.Adam([self.weights], betas=(0.8, 0.99), maximize=True)
+        self.steps = 0
+
+    def step(self, done: float) -> int:
+        epoch, batch = divmod(self.steps, max(len(self.rows) // self.batch_size, 1))
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.rows)
+        rows = order[batch * self.batch_size :][: self.batch_size].tolist()
+        self.weights.grad = self.objective.slope(self.weights, rows)
+        if torch.nn.utils.clip_grad_norm_([self.weights], 1.0).isfinite():
+            self.adam.param_groups[0]["lr"] = _FIRST_RATE + done * (_LAST_RATE - _FIRST_RATE)
+            self.adam.step()
+            self.weights.clamp_(min=self.lowest).clamp_(max=1)
+        elif self.steps == 0:
+            raise BrokenGradientError("The search's first gradient was NaN or infinite. Try --algorithm tpe.")
+        self.steps += 1
+        return len(rows)
+
+    def leaders(self) -> list[list[float]]:
+        return [self.weights.tolist()]
+
+    def state(self) -> dict[str, Any]:
+        moments = {name: value.tolist() for name, value in self.adam.state[self.weights].items()}
+        return {"steps": self.steps, "weights": self.weights.tolist(), "adam": moments}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        self.weights.copy_(torch.tensor(state["weights"]))
+        self.adam.state[self.weights] = {name: torch.tensor(value) for name, value in state["adam"].items()}

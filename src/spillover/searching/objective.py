@@ -1,0 +1,122 @@
+"""Score backward paths by one-step attacks on the validators (PAS, Eq. 9)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spillover.core.budget import LInf
+from spillover.core.errors import BrokenGradientError
+from spillover.core.sites import Kind
+from spillover.core.streams import Streams
+from spillover.core.tensors import divide, image_mean
+from spillover.engine.network import Network
+from spillover.engine.plan import Plan, lowering
+from spillover.engine.surrogate import Surrogate
+from spillover.graph.precision import lower
+from spillover.graph.program import Program
+from spillover.parts.losses import CrossEntropy
+from spillover.parts.path_rules import Knob, Weighted
+
+
+class Tally(NamedTuple):
+    """Sums over images, each averaged over the validators."""
+
+    images: int = 0
+    fooled: float = 0.0
+    loss: float = 0.0
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(self.images + other.images, self.fooled + other.fooled, self.loss + other.loss)
+
+    @property
+    def success(self) -> float:
+        return self.fooled / self.images
+
+
+class _Forward(NamedTuple):
+    """A finished forward pass. Its backward pass reads `weights` each time that it runs."""
+
+    images: Tensor
+    loss: Tensor
+    weights: Tensor
+
+
+class Objective:
+    """The search images, as 8-bit levels, with the surrogate and validators that score paths on them."""
+
+    def __init__(
+        self,
+        network: Network,
+        knobs: Sequence[Knob],
+        validators: Sequence[Surrogate],
+        data: tuple[Tensor, Tensor, Sequence[str]],
+        budget: LInf,
+        precision: str,
+        memory: float,
+    ) -> None:
+        self.network, self.validators, self.budget = network, validators, budget
+        self.levels, self.labels, self.names = data
+        how = lowering(Plan(precision, captured=True), network.graph, network.device, network.dtype)
+        # Fused attention has no second derivative.
+        how = replace(how, fused_attention=False)
+        self._program = Program(
+            lower(network.with_rules([(knob.site, Weighted(knob.edit)) for knob in knobs]), how)
+        )
+        self._dtype, self._count = how.dtype, len(knobs)
+        values = sum(math.prod(site.shape) for site in network.sites.sites if site.kind is not Kind.MODULE)
+        self._room = int(memory / (values * how.dtype.itemsize))
+        self._kept: dict[tuple[int, ...], _Forward] = {}
+
+    def tally(self, weights: Tensor, rows: Sequence[int], keep: bool = False) -> Tally:
+        """Eq. 9 on one batch. With `keep`, later paths replay only the backward pass, while memory lasts."""
+        forward = self._kept.get(tuple(rows)) or self._run_forward(rows, weights.clone())
+        if keep and tuple(rows) not in self._kept and len(rows) <= self._room:
+            self._kept[tuple(rows)] = forward
+            self._room -= len(rows)
+        forward.weights.copy_(weights)
+        (gradient,) = torch.autograd.grad(
+            forward.loss, forward.images, retain_graph=tuple(rows) in self._kept
+        )
+        self._check(gradient, rows, weights)
+        with torch.no_grad():
+            losses, fooled = self._validate(forward.images, gradient.sign(), rows)
+        return Tally(len(rows), float(fooled.mean(0).sum()), float(losses.mean(0).sum()))
+
+    def slope(self, weights: Tensor, rows: Sequence[int]) -> Tensor:
+        """The derivative of the validators' one-step loss with respect to every weight."""
+        forward = self._run_forward(rows, weights.detach().clone().requires_grad_())
+        (gradient,) = torch.autograd.grad(forward.loss, forward.images, create_graph=True)
+        # The step is the true sign; only its derivative comes from a soft one.
+        soft = (2 * divide(gradient, image_mean(gradient.abs()))).tanh()
+        losses, _ = self._validate(forward.images.detach(), soft + (gradient.sign() - soft).detach(), rows)
+        return torch.autograd.grad(losses.mean(), forward.weights, materialize_grads=True)[0].cpu()
+
+    def _run_forward(self, rows: Sequence[int], weights: Tensor) -> _Forward:
+        network = self.network
+        images = (self.levels[list(rows)].to(network.device, network.dtype) / 255).requires_grad_()
+        weights = weights.to(network.device)
+        logits, _ = network.logits(
+            self._program, images, self._dtype, [weights[index] for index in range(self._count)]
+        )
+        return _Forward(images, CrossEntropy()(logits, self._labels(rows)).sum(), weights)
+
+    def _labels(self, rows: Sequence[int]) -> Tensor:
+        return self.labels[list(rows)].to(self.network.device)
+
+    def _validate(self, images: Tensor, direction: Tensor, rows: Sequence[int]) -> tuple[Tensor, Tensor]:
+        adversarial, labels = (images + self.budget.eps * direction).clamp(0, 1), self._labels(rows)
+        no_streams = Streams((), (), images.device)
+        logits = [validator(adversarial, no_streams, []) for validator in self.validators]
+        losses = torch.stack([CrossEntropy()(each, labels) for each in logits])
+        return losses, torch.stack([each.argmax(1) != labels for each in logits]).float()
+
+    def _check(self, gradient: Tensor, rows: Sequence[int], weights: Tensor) -> None:
+        """A path may ruin the gradient and score badly for it, but the unchanged model must not."""
+        largest = gradient.abs().flatten(1).amax(1)
+        if not weights.any() and (faulty := (~largest.isfinite() | (largest == 0)).nonzero()).numel():
+            name = self.names[rows[int(faulty[0])]]
+            raise BrokenGradientError(f"The surrogate's gradient was NaN, infinite or all zero for {name}.")

@@ -1,0 +1,44 @@
+import sys
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import settings
+from PIL import Image
+
+from spillover.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPILLOVER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Eight images that `tiny.Brightness` classifies as `labels.csv` says, close to the next class."""
+    folder = tmp_path / "data"
+    (folder / "images").mkdir(parents=True)
+    for label in range(1, 9):
+        noise = np.random.default_rng(label).integers(-20, 21, (tiny.SIZE, tiny.SIZE, 3))
+        Image.fromarray((25.5 * label + 18 + noise).astype(np.uint8)).save(folder / "images" / f"{label}.png")
+    (folder / "labels.csv").write_text("filename,label\n" + "".join(f"{n}.png,{n}\n" for n in range(1, 9)))
+    return folder
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run the command in this process, and return its exit status, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["spillover", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

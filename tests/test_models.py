@@ -1,0 +1,121 @@
+from types import SimpleNamespace
+
+import pytest
+import timm
+import tiny
+import torch
+import torch.nn.functional as F
+import torchvision
+import transformers
+from safetensors.torch import save_file
+
+import spillover
+from spillover import SpilloverError, load_model
+from spillover.data.images import Framing, bundled_photos
+
+IMAGES = tiny.pictures(3)
+ESPRESSO = 967
+
+
+@pytest.mark.parametrize("name", ["resnet18", "deit_tiny_patch16_224.fb_in1k"])
+def test_timm_models_are_the_librarys_own(name):
+    model, photos = load_model(name), bundled_photos(Framing((224, 224)))
+    plain = timm.create_model(name, pretrained=True).eval()
+    normalise = torchvision.transforms.Normalize(plain.pretrained_cfg["mean"], plain.pretrained_cfg["std"])
+    torch.testing.assert_close(model(photos), plain(normalise(photos)))
+    assert model.size == (224, 224) and model.weights.startswith(name) and "." in model.weights
+    assert model(photos)[2].argmax() == ESPRESSO
+
+
+def test_a_hugging_face_model_knows_its_preprocessing():
+    model = load_model("hf:microsoft/resnet-50")
+    assert model.size == (224, 224) and model.std.flatten().tolist() == pytest.approx([0.229, 0.224, 0.225])
+    assert model(bundled_photos(Framing((300, 260))))[2].argmax() == ESPRESSO
+
+
+def test_a_hugging_face_folder_loads_but_not_one_without_a_head(tmp_path):
+    config = transformers.ViTConfig(
+        image_size=32, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16
+    )
+    processor = transformers.ViTImageProcessor(
+        size={"height": 32, "width": 32}, image_mean=[0.1] * 3, image_std=[0.4] * 3
+    )
+    network = transformers.ViTForImageClassification(config).eval()
+    for name, saved in (("whole", network), ("headless", network.vit)):
+        saved.save_pretrained(tmp_path / name)
+        processor.save_pretrained(tmp_path / name)
+    torch.testing.assert_close(
+        load_model(f"hf:{tmp_path / 'whole'}")(IMAGES), network((IMAGES - 0.1) / 0.4).logits
+    )
+    with pytest.raises(SpilloverError, match="not a trained classifier"):
+        load_model(f"hf:{tmp_path / 'headless'}")
+
+
+def test_a_torchvision_model_takes_its_weights_preset(monkeypatch):
+    stored = torchvision.models.resnet18().state_dict()
+    monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *args, **kwargs: stored)
+    model = load_model("torchvision:resnet18")
+    assert (model.size, model.weights) == ((224, 224), "ResNet18_Weights.IMAGENET1K_V1")
+    assert model.mean.flatten().tolist() == pytest.approx([0.485, 0.456, 0.406])
+    assert torch.equal(model.body.network.fc.weight, stored["fc.weight"])
+
+
+def test_checkpoints_load_safely(tmp_path):
+    state = timm.create_model("test_resnet", num_classes=3).state_dict()
+    save_file(state, tmp_path / "a.safetensors")
+    torch.save({"state_dict": {f"module.{key}": value for key, value in state.items()}}, tmp_path / "b.pth")
+    first, second = (load_model(f"test_resnet@{tmp_path / name}") for name in ("a.safetensors", "b.pth"))
+    assert first(IMAGES).shape == (3, 3) and first.weights_hash() == second.weights_hash()
+
+    torch.save(tiny.cnn(), tmp_path / "pickled.pth")
+    (tmp_path / "page.pth").write_text("<html>404</html>")
+    for name in ("pickled.pth", "page.pth"):
+        with pytest.raises(SpilloverError, match="plain tensors"):
+            load_model(f"test_resnet@{tmp_path / name}")
+
+
+def test_a_factory_file_gives_the_same_model_each_time_and_spares_the_global_seed(tmp_path):
+    (tmp_path / "net.py").write_text("import torch\ndef make():\n    return torch.nn.Conv2d(3, 4, 32)\n")
+    before = torch.get_rng_state()
+    first, second = (load_model(f"{tmp_path / 'net.py'}:make") for _ in range(2))
+    assert first.weights_hash() == second.weights_hash() and first(IMAGES).shape == (3, 4)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda logits: SimpleNamespace(logits=logits),
+        lambda logits: {"hidden": -logits, "logits": logits},
+        lambda logits: (logits, None),
+        lambda logits: logits.softmax(1),
+        lambda logits: logits[:, :, None, None],
+    ],
+)
+def test_every_form_of_output_gives_the_same_attack(form):
+    model, attack = tiny.cnn().double(), spillover.attack("mi", steps=2)
+    expected = spillover.craft(attack, model, IMAGES, [0, 1, 2])
+    assert torch.equal(spillover.craft(attack, tiny.Wrapped(model, after=form), IMAGES, [0, 1, 2]), expected)
+
+
+@pytest.mark.parametrize("form", [lambda logit: logit, lambda logit: logit[:, 0], torch.sigmoid])
+def test_a_one_output_head_has_two_classes(form):
+    model = tiny.cnn(classes=1)
+    torch.testing.assert_close(
+        load_model(tiny.Wrapped(model, after=form))(IMAGES).softmax(1)[:, 1:], model(IMAGES).sigmoid()
+    )
+
+
+def test_a_background_class_is_dropped():
+    model = tiny.cnn(classes=1001)
+    assert torch.equal(load_model(model)(IMAGES), model(IMAGES)[:, 1:])
+
+
+def test_each_model_resizes_and_normalises_for_itself():
+    model, large = tiny.vit(), tiny.pictures(2, size=48)
+    loaded = load_model(model, mean=(0.1, 0.2, 0.3), std=0.5, size=32)
+    resized = F.interpolate(large, 32, mode="bilinear", antialias=True)
+    torch.testing.assert_close(
+        loaded(large), model((resized - torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)) / 0.5)
+    )
+    assert spillover.craft(spillover.attack("fpr"), [loaded, loaded], large, [0, 1]).shape == large.shape

@@ -1,0 +1,66 @@
+import contextlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import spillover
+from spillover import SpilloverError, parts
+from spillover.methods.spec import parse_spec
+
+
+def test_options_are_read_as_their_types():
+    attack = spillover.attack(
+        " AMD( blocks = [0, 4], diversity=1e+1 ) + di(ratio=1.5)+ifgsm", eps="8/255", steps=4
+    )
+    assert attack.refinements == (parts.DiversifyAttention(blocks=(0, 4), diversity=10),)
+    assert attack.transforms == (parts.DiverseInput(ratio=1.5),)
+    assert attack.updates == (parts.Normalize(), parts.Steepest())
+    assert attack.resolved_step_size == pytest.approx(2 / 255)
+
+
+@pytest.mark.parametrize(
+    "text", ["a+b.json", "my paths/a (1).json", r"C:\paths\a.json", "'a,b).json'", '"it\'s.json"']
+)
+def test_file_names_pass_through(text):
+    assert parse_spec(f"pas(path={text})+mi") == [
+        ("pas", {"path": text[1:-1] if text[0] in "'\"" else text}),
+        ("mi", {}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "message"),
+    [
+        ("frp", {}, "Did you mean 'fpr'"),
+        ("amd(diversty=3)", {}, "Did you mean 'diversity'"),
+        ("amd(blocks=3)", {}, "write a list"),
+        ("mi(momentum=__import__('os').getpid())", {}, "cannot be"),
+        ("mi(momentum=nan)", {}, "between 0 and 2"),
+        ("mi+", {}, "Cannot read"),
+        ("mi(", {}, "brackets"),
+        ("mi+ifgsm", {}, "different values for momentum"),
+        ("fpr+amd", {}, "twice"),
+        ("mi+mi", {}, "twice"),
+        ("noise+di", {}, "combines with nothing"),
+        ("pas", {}, "needs a path file"),
+        ("mi", {"eps": 16}, r"did you mean 16/255\?"),
+        ("mi", {"eps": 0.001}, "at least 1/255"),
+        ("mi", {"eps": "1/0"}, "a number or a fraction"),
+        ("mi", {"step_size": 2}, r"did you mean 2/255\?"),
+        ("mi", {"steps": 0}, "from 1 to"),
+        ("mi", {"norm": "l2"}, "no default"),
+    ],
+)
+def test_a_bad_spec_gets_its_reason(spec, options, message):
+    with pytest.raises(SpilloverError, match=message):
+        spillover.attack(spec, **options)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from([*"+(),=[]'\" -", "mi", "fpr", "blocks", "momentum", "1", "0.5"]), max_size=12)
+)
+def test_any_text_is_an_attack_or_a_clear_error(pieces):
+    with contextlib.suppress(SpilloverError):
+        assert isinstance(spillover.attack("".join(pieces)), spillover.Attack)
