@@ -225,7 +225,7 @@ def test_explain_attributes_the_logit_and_draws_both_forms(data, tmp_path):
     pixels = Framing((32, 32)).read_all([image])
     logits = model(torch.cat([pixels, 0 * pixels])).detach()
     rise = (logits[0] - logits[1])[logits[0].argmax()]
-    assert plain.sum() == pytest.approx(rise, rel=0.05)
+    assert plain.sum().item() == pytest.approx(rise.item(), rel=0.05)
     assert not torch.allclose(plain, searched) and Image.open(tmp_path / "figure.png").width > 1000
     with pytest.raises(SpilloverError, match="the image itself"):
         spillover.explain(image, model, out=image)

@@ -46,7 +46,8 @@ def build(name):
 def test_transformers(name, counts, settings):
     network, image = network_of(build(name), 224), tiny.pictures(1, size=224)
     assert tuple(len(network.sites.of(kind)) for kind in BLOCKS) == counts
-    assert not network.sites.unclassified
+    averaged_heads = ("sum in the top module",) if "distilled" in name else ()
+    assert network.sites.unclassified == averaged_heads
     assert published_settings(network.sites)[1:] == settings
 
     refinements = parts.DiversifyAttention(), parts.TokenMomentum(), even_path(network.sites)

@@ -69,7 +69,7 @@ def _own_graph(exported: ExportedProgram) -> Graph:
         elif node.op == "get_attr":
             twins[node] = add_constant(graph, getattr(exported.graph_module, node.target))
         elif target := targets.get(node.name):
-            twins[node] = add_constant(graph, stored[target].detach())  # type: ignore[union-attr]
+            twins[node] = add_constant(graph, stored[target].detach())
         else:
             twins[node] = graph.node_copy(node, twins.__getitem__)
     return graph

@@ -78,5 +78,5 @@ class _Relu(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         return gradient * (context.saved_tensors[0] * 1e30).clamp(max=1)

@@ -111,7 +111,7 @@ class _Forward(torch.autograd.Function):
         return layer.kernel(pixels, layer.bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         if torch.is_grad_enabled():
             return _Backward.apply(gradient, context.layer, *context.size), None
         return context.layer.adjoint(gradient, *context.size), None
@@ -126,5 +126,5 @@ class _Backward(torch.autograd.Function):
         return layer.adjoint(gradient, height, width)
 
     @staticmethod
-    def backward(context: Any, pixels: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, pixels: Tensor) -> tuple[Tensor | None, ...]:
         return context.layer.kernel(pixels), None, None, None

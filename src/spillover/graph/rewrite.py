@@ -153,7 +153,7 @@ class _Reroute(torch.autograd.Function):
         return value.view_as(value)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return context.edit(gradient, gradient), None
 
 
@@ -169,7 +169,7 @@ class _Enter(torch.autograd.Function):
         return value.view_as(value), layout.restore(value.new_zeros(()).expand(images, *layout.shape))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor, tapped: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor, tapped: Tensor) -> tuple[Tensor | None, ...]:
         return context.edit(gradient, tapped), None, None, None
 
 
@@ -179,5 +179,5 @@ class _Leave(torch.autograd.Function):
         return value.view_as(value)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         return gradient, gradient

@@ -15,6 +15,8 @@ from spillover.core.sites import Site, Window
 from spillover.core.tensors import divide, image_mean, image_norm
 
 SKIP_KERNELS = ("ones", "printed", "summed", "centre")
+# Below a layer norm the channels sum to zero, and rescaling must not blow up the rounding that is left.
+_MOST_GAIN = 16
 
 
 def blend(true: Tensor, other: Tensor, weight: Tensor) -> Tensor:
@@ -84,7 +86,7 @@ class SkipConv:
         skip = scatter(mixed, window, (true.shape[2], true.shape[3]), centre)
         repeats = true.shape[1] // skip.shape[1]
         if self.rescales:
-            skip = skip * divide(image_norm(true), image_norm(skip) * repeats**0.5)
+            skip = skip * divide(image_norm(true), image_norm(skip) * repeats**0.5).clamp(max=_MOST_GAIN)
         return blend(
             true, skip.repeat_interleave(repeats, 1) if 1 < repeats < true.shape[1] else skip, weight
         )

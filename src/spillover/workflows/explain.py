@@ -66,7 +66,7 @@ def explain(
     figure = Figure(figsize=(3.4 * (1 + len(forms)), 7 if searched else 3.7), layout="constrained")
     layout: list[Any] = [["image", *forms], ["weights"] * 3] if searched else [["image", *forms]]
     axes = figure.subplot_mosaic(layout)
-    axes["image"].imshow(picture.permute(1, 2, 0).squeeze(2), cmap="gray")
+    axes["image"].imshow(picture.permute(1, 2, 0).squeeze(2).numpy(), cmap="gray")
     axes["image"].set_title(f"Predicted class {label}")
     for title, attribution in attributions.items():
         heat = attribution.abs().sum(0).numpy()
