@@ -24,13 +24,13 @@ def test_timm_models_are_the_librarys_own(name):
     normalise = torchvision.transforms.Normalize(plain.pretrained_cfg["mean"], plain.pretrained_cfg["std"])
     torch.testing.assert_close(model(photos), plain(normalise(photos)))
     assert model.size == (224, 224) and model.weights.startswith(name) and "." in model.weights
-    assert model(photos)[2].argmax() == ESPRESSO
+    assert model(photos)[1].argmax() == ESPRESSO
 
 
 def test_a_hugging_face_model_knows_its_preprocessing():
     model = load_model("hf:microsoft/resnet-50")
     assert model.size == (224, 224) and model.std.flatten().tolist() == pytest.approx([0.229, 0.224, 0.225])
-    assert model(bundled_photos(Framing((300, 260))))[2].argmax() == ESPRESSO
+    assert model(bundled_photos(Framing((300, 260))))[1].argmax() == ESPRESSO
 
 
 def test_a_hugging_face_folder_loads_but_not_one_without_a_head(tmp_path):

@@ -1,5 +1,7 @@
 """The `spillover` command. Heavy libraries load inside each command, so that help is instant."""
 
+import atexit
+import gc
 import json
 import os
 import sys
@@ -205,6 +207,10 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # `package.module:factory` finds the working directory's modules, as it does under `python -m`.
     sys.path.append("")
+    # Importing torch and tracing a model make millions of lasting objects. Scanning them for cycles over
+    # and over, and once more on exit, would take a third of a short job's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="spillover")
     except (SpilloverError, OSError) as error:

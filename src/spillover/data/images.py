@@ -105,4 +105,4 @@ def save_image(image: Tensor, path: Path) -> None:
 
 
 def bundled_photos(framing: Framing) -> Tensor:
-    return framing.read_all(sorted(PHOTOS.glob("*.png")))
+    return framing.read_all([PHOTOS / "cat.png", PHOTOS / "coffee.png"])

@@ -30,9 +30,7 @@ class Network:
 
     @cached_property
     def graph(self) -> Graph:
-        return capture(
-            self.classifier.body, self.classifier.preprocess(self.photos[:2]), self.classifier.name
-        )
+        return capture(self.classifier.body, self.classifier.preprocess(self.photos), self.classifier.name)
 
     @cached_property
     def _found(self) -> tuple[SiteMap, dict[Site, Node]]:

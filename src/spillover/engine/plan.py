@@ -15,13 +15,13 @@ from spillover.graph.precision import Lowering
 PRECISIONS = ("auto", "fp32", "bf16", "int8")
 
 # Below this many forward operations, a job ends before a capture has paid for itself.
-_WORTH_CAPTURING = {"cpu": 2e12, "cuda": 5e15}
+_WORTH_CAPTURING = {"cpu": 5e10, "cuda": 5e15}
 # Multiplications per converted value from which int8 beats bf16, and fp32. Thinner layers than these
 # gain little, and a CNN's first ones lose much of their gradient to rounding.
 _INT8_OVER_BF16, _INT8_OVER_FP32 = 300, 100
-_INT8_SHARE = 0.7
+_INT8_SHARE = 0.35
 # Rough seconds on two CPU cores: what fusing saves per value and pass, and what compiling costs.
-_SAVED_PER_INT8_VALUE, _SAVED_PER_RULE_VALUE = 0.5e-9, 1.5e-9
+_SAVED_PER_INT8_VALUE, _SAVED_PER_RULE_VALUE = 0.3e-9, 0.3e-9
 _COMPILER_START, _COMPILING_PER_LAYER = 12.0, 1.2
 
 

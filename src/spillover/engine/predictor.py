@@ -15,6 +15,9 @@ from spillover.graph.precision import lower
 from spillover.graph.program import Program
 from spillover.models.classifier import Classifier
 
+# Capture speeds up a prediction in fp32 far less than a gradient in low precision.
+_GAIN_OF_A_PREDICTION = 0.15
+
 
 class Predictor:
     """Predicts the classes of about `count` images of one shape."""
@@ -32,7 +35,7 @@ class Predictor:
         self.classes = network.profile.classes
         self.batching = Batching(choose_batch_size(device, network.profile.flops, batch_size))
         self._forward = network.uncaptured(network.dtype)
-        if Job(device, count, network.profile.flops).repays_capture():
+        if Job(device, count * _GAIN_OF_A_PREDICTION, network.profile.flops).repays_capture():
             with suppress(CaptureError):
                 how = lowering(Plan(captured=True), network.graph, device, network.dtype)
                 self._forward = Program(lower(network.graph, replace(how, backward=False)))

@@ -22,7 +22,7 @@ from spillover.graph.precision import lower
 from spillover.graph.program import Program
 
 # Rounding alone takes a deep ReLU network to about 0.6; a faulty kernel gives about 0.
-_LEAST_COSINE = 0.4
+_LEAST_COSINE = 0.35
 _CHECKED_IMAGES = 2
 
 

@@ -98,7 +98,8 @@ class Int8Kernel:
         self.kernel = Kernel(levels.to(torch.int8), window, scales)
 
     def __call__(self, values: Tensor, bias: Tensor | None = None) -> Tensor:
-        scale = values.abs().amax(self.axes, keepdim=True).float().clamp(min=1e-35) / 127
-        levels = (values * scale.reciprocal()).add_(_SHIFT + 0.5).to(torch.uint8)
-        result = self.kernel(levels, self.unshift, values.dtype).mul_(scale)
-        return result if bias is None else result.add_(bias)
+        # All in one dtype, since mixing them costs a copy. 126 leaves room for bf16's rounding.
+        gain = 126 / values.abs().amax(self.axes, keepdim=True).clamp(min=1e-35)
+        levels = (values * gain).round_().add_(_SHIFT).to(torch.uint8)
+        result = self.kernel(levels, self.unshift, values.dtype)
+        return result.div_(gain) if bias is None else torch.addcdiv(bias, result, gain)

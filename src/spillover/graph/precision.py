@@ -1,5 +1,6 @@
 """Lower a graph to a faster number format and to the fastest layers for it."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,7 +13,14 @@ from spillover.graph import fast_layers
 from spillover.graph.attention import unfuse
 from spillover.graph.kernels import Int8Kernel, Kernel
 from spillover.graph.layers import Layer
-from spillover.graph.nodes import arguments, copy_graph, is_constant, operator_name, value_of
+from spillover.graph.nodes import (
+    arguments,
+    copy_graph,
+    is_constant,
+    operator_name,
+    shape_for_one_image,
+    value_of,
+)
 from spillover.graph.sites import FUSED_ATTENTION
 
 aten = torch.ops.aten
@@ -34,7 +42,8 @@ def lower(source: Graph, lowering: Lowering) -> Graph:
     graph, _ = copy_graph(source)
     for node in list(graph.nodes):
         if is_constant(node):
-            node.meta["constant"] = _lower_constant(value_of(node), lowering)
+            how = replace(lowering, int8_from=torch.inf) if _is_head(node) else lowering
+            node.meta["constant"] = _lower_constant(value_of(node), how)
         elif operator_name(node) == FUSED_ATTENTION and not lowering.fused_attention:
             unfuse(node)
         elif _is_global_pool(node):
@@ -42,6 +51,13 @@ def lower(source: Graph, lowering: Lowering) -> Graph:
         elif operator_name(node):
             _retype(node, lowering.dtype)
     return graph
+
+
+def _is_head(node: Node) -> bool:
+    """A once-per-image layer costs little, and int8 would erase the loss's pull to unlikely classes."""
+    layer = value_of(node)
+    outputs = (math.prod(shape_for_one_image(user)) for user in node.users)
+    return isinstance(layer, Layer) and all(count == len(layer.weight) for count in outputs)
 
 
 def _is_global_pool(node: Node) -> bool:

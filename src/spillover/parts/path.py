@@ -82,10 +82,10 @@ class BackwardPath:
             if weight
         }
         require(wanted, "This path changes nothing, because its search found nothing better. Use mi instead.")
+        # A rule in use stays at sites where its weight is 0, so that like blocks share a compilation.
         rules = [
-            (knob.site, Weighted(knob.edit, wanted.pop((knob.site.name, knob.rule))))
-            for knob in knobs(sites, RULES, self.skip_kernel)
-            if (knob.site.name, knob.rule) in wanted
+            (knob.site, Weighted(knob.edit, wanted.pop((knob.site.name, knob.rule), 0.0)))
+            for knob in knobs(sites, {rule for _, rule in wanted}, self.skip_kernel)
         ]
         require(
             not wanted,

@@ -19,8 +19,16 @@ SKIP_KERNELS = ("ones", "printed", "summed", "centre")
 _MOST_GAIN = 16
 
 
-def blend(true: Tensor, other: Tensor, weight: Tensor) -> Tensor:
-    return torch.lerp(true, other, weight.to(true.dtype))
+def blend(true: Tensor, other: Tensor, weight: Tensor, gain: Tensor | float = 1.0) -> Tensor:
+    """From `true` at weight 0 to `gain * other` at 1. `lerp` is several times slower in bf16."""
+    kept, share = true * (1 - weight), (weight * gain).to(true.dtype)
+    return kept.addcmul_(other, share) if other.shape == true.shape else kept.add_(other * share)
+
+
+def sampled(values: Tensor) -> Tensor:
+    """Every fifth row of a large feature map: enough for an image's statistics, at a fifth of the cost."""
+    is_large = values.ndim == 4 and values.shape[2] > 10 and values[0].numel() > 50_000
+    return values[:, :, 2::5] if is_large else values
 
 
 def scatter(gradient: Tensor, window: Window, size: tuple[int, int], offset: tuple[int, int]) -> Tensor:
@@ -51,8 +59,8 @@ class LinearRelu:
 
     def __call__(self, flow: Flow, weight: Tensor) -> Tensor:
         # Arithmetic in place of a comparison: the compiler's CPU code is slow on booleans.
-        active = image_mean((flow.input * 1e30).clamp(0, 1))
-        return blend(flow.input_gradient, flow.output_gradient * active.sqrt(), weight)
+        active = image_mean((sampled(flow.input) * 1e30).clamp(0, 1))
+        return blend(flow.input_gradient, flow.output_gradient, weight, active.sqrt())
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,12 +89,18 @@ class SkipConv:
 
     def __call__(self, flow: Flow, weight: Tensor) -> Tensor:
         true, window = flow.input_gradient, self.window
-        mixed = F.conv2d(flow.output_gradient, self.mix.to(true.dtype), groups=window.groups)
+        mix = self.mix.to(true.dtype)
+        if len(mix) == 1:
+            pixels = flow.output_gradient.permute(0, 2, 3, 1)
+            mixed = pixels.flatten(0, 2).mv(mix.flatten()).view(len(true), 1, *pixels.shape[1:3])
+        else:
+            mixed = F.conv2d(flow.output_gradient, mix, groups=window.groups)
         centre = window.dilation[0] * (window.kernel[0] // 2), window.dilation[1] * (window.kernel[1] // 2)
         skip = scatter(mixed, window, (true.shape[2], true.shape[3]), centre)
         repeats = true.shape[1] // skip.shape[1]
+        gain = torch.ones_like(weight)
         if self.rescales:
-            skip = skip * divide(image_norm(true), image_norm(skip) * repeats**0.5).clamp(max=_MOST_GAIN)
-        return blend(
-            true, skip.repeat_interleave(repeats, 1) if 1 < repeats < true.shape[1] else skip, weight
-        )
+            gain = divide(image_norm(true), image_norm(skip) * repeats**0.5).clamp(max=_MOST_GAIN)
+        if 1 < repeats < true.shape[1]:
+            skip = skip.repeat_interleave(repeats, 1)
+        return blend(true, skip, weight, gain)

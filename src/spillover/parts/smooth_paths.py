@@ -10,7 +10,7 @@ from torch import Tensor
 from spillover.core.rules import Flow
 from spillover.core.sites import Site, Window
 from spillover.core.tensors import divide, image_mean, image_norm
-from spillover.parts.skip_paths import blend, scatter
+from spillover.parts.skip_paths import blend, sampled, scatter
 
 # How far from zero each activation's own derivative takes to switch on, as a sigmoid's scale.
 _WIDTHS = {"silu": 0.5, "mish": 0.5, "hardswish": 0.75, "gelu": 0.3}
@@ -34,8 +34,8 @@ class SmoothActivation:
     operator: str
 
     def __call__(self, flow: Flow, weight: Tensor) -> Tensor:
-        width = weight * _deviation(flow.input) + _WIDTHS.get(self.operator, 1e-10)
-        smooth = flow.output_gradient * (flow.input * width.reciprocal()).sigmoid()
+        width = weight * _deviation(sampled(flow.input)) + _WIDTHS.get(self.operator, 1e-10)
+        smooth = flow.output_gradient * (flow.input * width.reciprocal()).sigmoid_()
         return smooth if self.operator == "relu" else blend(flow.input_gradient, smooth, weight)
 
 

@@ -1,5 +1,6 @@
 """Score victims on a run folder's saved pixels."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -54,6 +55,7 @@ def score_victims(
     try:
         for victim in victims:
             progress.start("Loading a victim")
+            gc.collect()  # Graphs are cyclic, so this is what frees the model before.
             classifier = load_model(victim)
             entry = classifier.describe()
             if not _is_scored(entry, summary, folder):
