@@ -95,7 +95,8 @@ def steady_state(options: argparse.Namespace) -> tuple[int, float]:
 
 def whole_command(options: argparse.Namespace, count: int, batch_size: int, peer_rate: float) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        out, items = Path(scratch, "run"), open_dataset(options.data, limit=count).items
+        out = Path(options.keep or scratch, f"run-{count}")
+        items = open_dataset(options.data, limit=count).items
         models = "--surrogate", options.surrogate, "--attack", options.attack
         wall, memory = measure(*SPILLOVER, "craft", options.data, *models, "--limit", count, "--out", out)
         rate = json.loads((out / "summary.json").read_text())["seconds_per_image"]
@@ -140,6 +141,7 @@ def main() -> None:
     parser.add_argument(
         "--longest-peer-job", type=int, default=256, help="longer ones are worked out from its rate"
     )
+    parser.add_argument("--keep", type=Path, help="a new folder for the command's runs, to score them later")
     options = parser.parse_args()
 
     print(f"\n{options.attack} on {options.surrogate}")

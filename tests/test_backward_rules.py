@@ -10,6 +10,7 @@ from torch import nn
 from spillover.core.rules import Flow
 from spillover.core.sites import Kind, Site
 from spillover.parts.path_rules import RULES, Weighted, knobs
+from spillover.parts.skip_paths import LinearRelu
 from spillover.parts.smooth_paths import BlurTokens, ClipTokens
 
 WEIGHT = 0.3
@@ -90,6 +91,15 @@ def test_linear_relu():
         return above * ((1 - WEIGHT) * mask + WEIGHT * mask.mean().sqrt())
 
     check(lambda: [nn.ReLU()], "linear_relu", expected)
+
+
+def test_a_large_map_is_sampled_for_its_statistics():
+    value = torch.randn(2, 64, 56, 56, generator=torch.Generator().manual_seed(0)) + torch.tensor(
+        [-1, 0.5]
+    ).view(2, 1, 1, 1)
+    ones = torch.ones_like(value)
+    factor = LinearRelu()(Flow(value, ones, ones), torch.tensor(1.0))[:, 0, 0, 0]
+    torch.testing.assert_close(factor, (value > 0).float().mean((1, 2, 3)).sqrt(), rtol=0.02, atol=0)
 
 
 def test_eq_7_as_printed_is_plain_relu():

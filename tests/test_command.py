@@ -120,6 +120,15 @@ def test_the_same_command_resumes_and_redoes_only_what_is_missing(run, out):
     assert len(read(out, "predictions.csv")) == 8
 
 
+def test_a_resumed_run_keeps_its_recorded_precision(run, out):
+    run()
+    record = read(out, "run.json")
+    record["prepared"][0]["plan"]["precision"] = "fp32"
+    (out / "run.json").write_text(json.dumps(record))
+    (out / "summary.json").unlink()
+    assert run()[0] == 0 and read(out, "run.json") == record
+
+
 def test_a_moved_run_takes_new_victims_and_keeps_the_old(command, data, out, tmp_path):
     command("craft", data, "--surrogate", "tiny:Brightness", "--attack", "mi", "--size", 32, "--out", out)
     moved = out.rename(tmp_path / "moved")

@@ -59,6 +59,7 @@ def test_a_plain_folder_finds_every_picture_and_nothing_else(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (4, 4)).save(tmp_path / name)
     (tmp_path / "old-run/run.json").touch()
+    (tmp_path / "deep/loop").symlink_to(tmp_path)
     assert [item.source for item in open_dataset(tmp_path).items] == ["a.PNG", "b.webp", "deep/c.jpeg"]
 
 

@@ -23,7 +23,8 @@ from spillover.engine.predictor import Predictor
 from spillover.graph import fast_layers, hardware
 from spillover.graph.hardware import Abilities, abilities
 from spillover.graph.kernels import Int8Kernel, Kernel
-from spillover.graph.layers import Layer
+from spillover.graph.layers import Layer, layer_of
+from spillover.graph.precision import Lowering, lower
 
 IMAGES, LABELS = tiny.pictures(5), torch.arange(5)
 
@@ -182,6 +183,13 @@ def test_a_faulty_kernel_is_caught_by_the_gradient_check(monkeypatch):
     monkeypatch.setattr(Int8Kernel, "__call__", lambda *arguments: correct(*arguments).flip(3))
     (surrogate,) = crafter_for("mi", tiny.cnn(), precision="int8").surrogates
     assert surrogate.plan.precision != "int8" and "cosine" in surrogate.notes[0]
+
+
+def test_the_head_stays_in_floating_point():
+    needs("exact_int8")
+    graph = lower(network_of(tiny.cnn()).graph, Lowering(torch.float32, packed=True, int8_from=0))
+    kernels = [type(layer.adjoint.kernel) for node in graph.nodes if (layer := layer_of(node))]
+    assert kernels == [Int8Kernel] * 5 + [Kernel]
 
 
 def fits_two(images):

@@ -90,6 +90,7 @@ def test_a_factory_file_gives_the_same_model_each_time_and_spares_the_global_see
         lambda logits: (logits, None),
         lambda logits: logits.softmax(1),
         lambda logits: logits[:, :, None, None],
+        torch.squeeze,
     ],
 )
 def test_every_form_of_output_gives_the_same_attack(form):
@@ -104,6 +105,11 @@ def test_a_one_output_head_has_two_classes(form):
     torch.testing.assert_close(
         load_model(tiny.Wrapped(model, after=form))(IMAGES).softmax(1)[:, 1:], model(IMAGES).sigmoid()
     )
+
+
+def test_a_model_that_returns_labels_is_not_mistaken_for_one_logit():
+    with pytest.raises(SpilloverError, match="not labels"):
+        load_model(tiny.Wrapped(tiny.cnn(), after=lambda logits: logits.argmax(1)))(IMAGES)
 
 
 def test_a_background_class_is_dropped():

@@ -103,7 +103,7 @@ def finalists(*scores):
 
 def test_loss_decides_only_among_paths_that_the_test_cannot_tell_apart():
     assert choose(finalists((10, 1), (80, 5), (76, 6), (40, 9))).weights == [2]
-    assert choose(finalists((50, 1), (49, 9), (50, 9))).weights == [0]
+    assert choose(finalists((50, 1), (49, 9), (50, 1))).weights == [0]
 
 
 @given(st.lists(st.tuples(st.integers(0, 100), st.floats(0, 9)), min_size=1))
@@ -171,7 +171,7 @@ def test_a_killed_command_resumes_and_a_finished_path_is_never_overwritten(data,
 
 def test_a_search_that_finds_nothing_says_so_and_its_path_is_refused(data, tmp_path, command):
     out = tmp_path / "path.json"
-    unfoolable = ["--surrogate", "tiny:cnn", "--validator", "tiny:cnn", "--eps", "1/255", "--size", 32]
+    unfoolable = ["--surrogate", "tiny:cnn", "--validator", "tiny:blind", "--size", 32]
     status, output, _ = command("search", data / "images", *unfoolable, "--evaluations", 12, "--out", out)
     assert status == 0 and "found nothing" in output
     with pytest.raises(SpilloverError, match="changes nothing"):

@@ -79,6 +79,10 @@ class Wrapped(nn.Module):
         return self.after(self.inner(self.before(images)))
 
 
+def blind():
+    return Wrapped(cnn(), before=lambda images: 0 * images)
+
+
 class Brightness(nn.Module):
     """A model that is really accurate: the class is the tenth of [0, 1] that the mean brightness lies in."""
 

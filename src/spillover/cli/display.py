@@ -32,7 +32,12 @@ class _Bars(Progress):
         task = self.display.tasks[-1]
         before = task.percentage // _LOG_LINES
         self.display.update(task.id, advance=amount, detail=detail or task.fields["detail"])
-        if not errors.is_terminal and task.percentage // _LOG_LINES > before and (task.elapsed or 0) > 2:
+        if (
+            not errors.is_terminal
+            and task.percentage // _LOG_LINES > before
+            and not task.finished
+            and (task.elapsed or 0) > 2
+        ):
             left = f"{task.time_remaining or 0:.0f} s left"
             line = f"{task.description}: {task.completed:.0f}/{task.total}, {left}. {task.fields['detail']}"
             errors.print(line.strip(), soft_wrap=True)

@@ -143,6 +143,8 @@ def search(
             f"One-step success on {result['held_out_images']} held-out images: {result['success']:.0%}, "
             f"against {scores} ({spent})."
         )
+        if not result["significant"]:
+            say("That is within chance of the unchanged model: the search may have found nothing real.")
         say(f"Use it with --attack 'pas(path={out})'")
     else:
         say(

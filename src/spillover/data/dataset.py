@@ -102,6 +102,9 @@ def _images_in(folder: Path) -> Iterator[tuple[str, Path]]:
     """In a fixed order, leaving out hidden files and any run folder that was written inside the data."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent)
+        if any(here.samefile(folder / above) for above in here.relative_to(folder).parents):
+            folders.clear()  # A link back up the tree.
+            continue
         folders[:] = sorted(
             name
             for name in folders

@@ -1,6 +1,5 @@
 """Reading an image as a viewer shows it, and saving one without loss."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +72,7 @@ class Framing:
 def open_picture(path: Path, content: IO[bytes] | None = None) -> Image.Image:
     """An upright, opaque, 8-bit picture."""
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(content or path) as stored:
+        with Image.open(content or path) as stored:
             require(stored.width * stored.height <= MAX_PIXELS, f"more than {MAX_PIXELS:,} pixels")
             picture = ImageOps.exif_transpose(stored)
         require(picture.mode != "F", "floating-point pixels have no fixed range")

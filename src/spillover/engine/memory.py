@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import TypeVar
@@ -11,20 +12,17 @@ import torch
 from spillover.core.errors import SpilloverError
 
 Result = TypeVar("Result")
-_SIGNS = (
-    "out of memory",
-    "can't allocate memory",
-    "not enough memory",
-    "bad_alloc",
-    "could not create a primitive",
+# oneDNN reports a failed allocation as the last of these; with "descriptor" it means an unsupported layer.
+_SIGNS = re.compile(
+    "out of memory|can't allocate memory|not enough memory|bad_alloc"
+    "|could not create a primitive(?! descriptor)"
 )
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in text for sign in _SIGNS)
+        isinstance(error, RuntimeError) and bool(_SIGNS.search(str(error).lower()))
     )
 
 

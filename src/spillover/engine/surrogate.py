@@ -18,6 +18,7 @@ from spillover.engine.plan import Job, Plan, candidates, lowering
 from spillover.graph.capture import quiet
 from spillover.graph.compiler import compile_program
 from spillover.graph.cuda import Forward, Replayed
+from spillover.graph.hardware import abilities
 from spillover.graph.precision import lower
 from spillover.graph.program import Program
 
@@ -77,6 +78,8 @@ def prepare(
         ) from error
     rules = [pair for binding in bindings for pair in binding.rules]
     notes = [binding.note for binding in bindings if binding.note]
+    if plan and plan.precision == "int8" and not abilities(network.device).exact_int8:
+        plan = None
     graph = None
     if rules or compile or precision == "int8" or (plan.captured if plan else job.repays_capture()):
         try:

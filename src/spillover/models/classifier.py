@@ -37,7 +37,7 @@ class Body(nn.Module):
             outputs = outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
         outputs = getattr(outputs, "logits", outputs)
         outputs = outputs[0] if isinstance(outputs, tuple | list) else outputs
-        return outputs.unsqueeze(1) if outputs.ndim == 1 else outputs.flatten(1)
+        return outputs.reshape(images.shape[0], -1)
 
 
 class Classifier(nn.Module):
@@ -116,6 +116,7 @@ class Classifier(nn.Module):
         except Exception as error:
             size = "x".join(map(str, shape))
             raise SpilloverError(f"{self.name} cannot run on {size} images ({first_line(error)}).") from error
+        require(outputs.is_floating_point(), f"{self.name} must return logits or probabilities, not labels.")
         classes = {1: 2, 1001: 1000}.get(outputs.shape[1], outputs.shape[1])
         return Profile(classes, probabilities, counter.get_total_flops())
 

@@ -26,6 +26,7 @@ from spillover.parts.skip_paths import SKIP_KERNELS
 from spillover.searching.driver import Checkpoint, Driver
 from spillover.searching.gradient import GradientSearch
 from spillover.searching.objective import Objective
+from spillover.searching.selection import differ
 from spillover.searching.trials import RandomSearch, TpeSearch
 
 ALGORITHMS: dict[str, Any] = {"gradient": GradientSearch, "tpe": TpeSearch, "random": RandomSearch}
@@ -111,6 +112,7 @@ def search_path(
     held_out = in_batches(order[:split], settings.batch_size)
     driver = Driver(algorithm, objective, held_out, evaluations, settings.seconds or math.inf)
     best = driver.run(len(space), checkpoint, progress)
+    unchanged = driver.finalists[0].tally.success
 
     weights: dict[str, dict[str, float]] = {}
     for knob, weight in zip(space, best.weights, strict=True):
@@ -125,9 +127,10 @@ def search_path(
         search=checkpoint.settings["search"],
         result={
             "found": bool(weights),
+            "significant": differ(best.tally.success, unchanged, split),
             "held_out_images": split,
             "success": best.tally.success,
-            "unchanged_success": driver.finalists[0].tally.success,
+            "unchanged_success": unchanged,
             "evaluations": driver.evaluations,
             "seconds": round(driver.seconds, 1),
             "precision": precision,

@@ -24,14 +24,11 @@ def differ(first: float, second: float, images: int) -> bool:
 
 
 def choose(finalists: Sequence[Finalist]) -> Finalist:
-    """The first finalist is the unchanged model, and wins unless another fools more held-out images.
+    """The first finalist is the unchanged model: no path that fools fewer held-out images can win.
 
     Among those that the test cannot tell from the best, the validators' loss decides, being finer.
     """
-    unchanged = finalists[0]
-    better = [each for each in finalists if each.tally.fooled > unchanged.tally.fooled]
-    if unchanged.tally.success == 1:
-        better = [each for each in finalists if each.tally.success == 1]
-    best = max((each.tally.success for each in better), default=0.0)
-    tied = [each for each in better if not differ(each.tally.success, best, each.tally.images)]
-    return max(tied, key=lambda each: each.tally.loss, default=unchanged)
+    best = max(each.tally.success for each in finalists)
+    no_worse = (each for each in finalists if each.tally.fooled >= finalists[0].tally.fooled)
+    tied = (each for each in no_worse if not differ(each.tally.success, best, each.tally.images))
+    return max(tied, key=lambda each: each.tally.loss)

@@ -68,9 +68,9 @@ class Inputs:
         for batch in in_batches(sample, _CHECKED_AT_ONCE):
             predicted = predict(self.framing.read_all([item.path for item in batch]))
             offsets += (predicted - torch.tensor([item.label for item in batch])).tolist()
-            if _luck(offsets.count(0), len(offsets), chance) < 1e-3:
+            enough = len(offsets) * (chance + _LEAST_SKILL * (1 - chance))
+            if offsets.count(0) >= enough and _luck(offsets.count(0), len(offsets), chance) < 1e-3:
                 return
-        enough = len(offsets) * (chance + _LEAST_SKILL * (1 - chance))
         if offsets.count(0) >= enough:
             return
         # Reading the labels from the other base would move them by one.

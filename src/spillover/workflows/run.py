@@ -86,13 +86,12 @@ def run(
             precision=precision,
             compile=compile,
             batch_size=batch_size if batch_size is not None or not earlier else earlier["batch_size"],
-            plans=[Plan(**prepared["plan"]) for prepared in earlier["prepared"]] if earlier else (),
+            plans=[Plan(**plan) for plan in _plans(earlier)] if earlier else (),
         )
         samples = samples or _samples(inputs, inputs.labels(classifiers[0], progress), attack, classes, seed)
     with folder.locked():
         if crafter and samples:
-            if not _earlier_record(folder, record):
-                folder.write_record({**record, "classes": classes, **_choices(crafter)})
+            _record_choices(folder, {**record, "classes": classes}, crafter)
             folder.write_samples(samples)
             _craft_missing(folder, crafter, inputs, samples, progress)
         # Victims run one at a time, with the surrogate's memory free.
@@ -110,6 +109,20 @@ def _earlier_record(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any]
         f"{folder.path} holds a run with other settings: {some(changes, 3, '; ')}. Choose a new folder.",
     )
     return earlier
+
+
+def _record_choices(folder: RunFolder, record: dict[str, Any], crafter: Crafter) -> None:
+    choices = _choices(crafter)
+    earlier = _earlier_record(folder, record)
+    if earlier is None:
+        folder.write_record(record | choices)
+    elif changes := list(differences(_plans(earlier), _plans(choices))):
+        note = f"This run could not be resumed exactly as it began: {some(changes, 3, '; ')}."
+        folder.write_record({**earlier, "notes": list(dict.fromkeys([*earlier["notes"], note]))})
+
+
+def _plans(record: dict[str, Any]) -> list[dict[str, Any]]:
+    return [prepared["plan"] for prepared in record["prepared"]]
 
 
 def _choices(crafter: Crafter) -> dict[str, Any]:

@@ -37,6 +37,8 @@ def evaluate_run(
     require_exists(folder.path)
     folder.read_record()
     require(folder.has("summary.json"), f"{folder.path} is not finished. Run the command that made it again.")
+    for later in as_list(victim)[1:]:
+        load_model(later)  # A wrong name should not wait for the victims before it.
     with folder.locked():
         return score_victims(folder, as_list(victim), choose_device(device), batch_size, progress)
 
