@@ -141,14 +141,20 @@ def test_without_a_compiler_the_run_goes_on(data, tmp_path):
 
 @pytest.mark.parametrize(
     ("mask", "precision"),
-    [
-        ({"ONEDNN_MAX_CPU_ISA": "AVX2"}, "auto"),
-        ({"ATEN_CPU_CAPABILITY": "default"}, "auto"),
-        ({"ONEDNN_MAX_CPU_ISA": "AVX2"}, "int8"),
-    ],
+    [({"ONEDNN_MAX_CPU_ISA": "AVX2"}, "auto"), ({"ATEN_CPU_CAPABILITY": "default"}, "auto")],
 )
 def test_with_fast_instructions_masked_off_the_run_is_in_fp32(mask, precision, data, tmp_path):
     assert run_command(data, tmp_path / "run", "--precision", precision, **mask)["precision"] == "fp32"
+
+
+def test_int8_does_not_saturate_without_vnni():
+    needs("exact_int8")
+    script = (
+        "import torch; from spillover.graph.kernels import Int8Kernel, Window; "
+        "print(Int8Kernel(torch.ones(64, 64, 1, 1), Window((1, 1)))(torch.ones(1, 4, 4, 64)).min().item())"
+    )
+    masked = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    assert float(subprocess.check_output([sys.executable, "-c", script], env=masked)) == pytest.approx(64)
 
 
 def test_the_verdict_on_a_cpu_is_measured_once(monkeypatch):

@@ -71,14 +71,16 @@ def _measure_cpu() -> Abilities:
     weight, values, window = torch.ones(512, 512, 1, 1), torch.ones(1, 512, 1, 512), Window((1, 1))
     fp32, bf16, int8 = Kernel(weight, window), Kernel(weight.bfloat16(), window), Int8Kernel(weight, window)
     halves, levels = values.bfloat16(), values.to(torch.uint8)
-    trials: dict[str, Callable[[], object]] = {"fp32": lambda: fp32(values)}
+    trials: dict[str, Callable[[], object]] = {
+        "plain": lambda: values @ weight[:, :, 0, 0],
+        "fp32": lambda: fp32(values),
+    }
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         trials["bf16"] = lambda: bf16(halves)
-    # Without VNNI the int8 kernels saturate on large products, and give wrong sums without an error.
     with suppress(RuntimeError, AttributeError):
         if torch.allclose(int8(values), fp32(values), rtol=1e-3):
             trials["int8"] = lambda: int8.kernel(levels, None, torch.float32)
-    seconds = dict.fromkeys(("fp32", "bf16", "int8"), float("inf"))
+    seconds = dict.fromkeys(("plain", "fp32", "bf16", "int8"), float("inf"))
     deadline = time.perf_counter() + 2
     for _ in range(60):
         for name, trial in trials.items():
@@ -87,6 +89,8 @@ def _measure_cpu() -> Abilities:
             seconds[name] = min(seconds[name], time.perf_counter() - start)
         if time.perf_counter() > deadline:
             break
+    if seconds["fp32"] > _CLEAR_GAIN * seconds["plain"]:
+        return Abilities()  # oneDNN lacks instructions that torch's own products use.
     bf16_gain = seconds["fp32"] / seconds["bf16"]
     int8_gain = min(seconds["fp32"], seconds["bf16"]) / seconds["int8"]
     return Abilities(

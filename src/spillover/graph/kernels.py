@@ -1,6 +1,7 @@
 """oneDNN convolutions with weights packed once, in floating point or int8. Linear layers use them too."""
 
 import weakref
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -86,12 +87,21 @@ class Kernel:
         return torch.ops.spillover.convolve(values, bias, self.handle, shape, dtype or values.dtype)
 
 
+@cache
+def _largest_weight() -> int:
+    """Without VNNI, two products share a 16-bit sum that saturates silently. Half the range always fits."""
+    weight = torch.full((64, 64, 1, 1), 127, dtype=torch.int8)
+    values = torch.full((1, 8, 8, 64), 255, dtype=torch.uint8)
+    sums = Kernel(weight, Window((1, 1)), torch.ones(64))(values, None, torch.float32)
+    return 127 if (sums == 64 * 127 * 255).all() else 64
+
+
 class Int8Kernel:
     """As `Kernel`, with weights scaled per output channel, and values per pixel or token where the
     kernel is 1x1 and per image otherwise. No scale spans images, so batch mates stay independent."""
 
     def __init__(self, weight: Tensor, window: Window) -> None:
-        scales = weight.abs().amax((1, 2, 3)).clamp(min=1e-30) / 127
+        scales = weight.abs().amax((1, 2, 3)).clamp(min=1e-30) / _largest_weight()
         levels = (weight / scales.view(-1, 1, 1, 1)).round_()
         self.unshift = -_SHIFT * levels.sum((1, 2, 3)) * scales
         self.axes = (3,) if window == Window((1, 1)) else (1, 2, 3)
