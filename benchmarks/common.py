@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from spillover.data.dataset import open_dataset
 from spillover.data.images import Framing
+from spillover.data.sources import open_dataset
 
 VICTIMS = (
     "deit_tiny_patch16_224.fb_in1k",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import SPILLOVER, measure, row
 
-from spillover.data.dataset import open_dataset
+from spillover.data.sources import open_dataset
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from peer import peer_attack
 
 import spillover
 from spillover.core.sites import Window
-from spillover.data.dataset import open_dataset
+from spillover.data.sources import open_dataset
 from spillover.graph.kernels import Int8Kernel, Kernel
 
 peer_attack, load_model, load_images = map(cache, (peer_attack, spillover.load_model, load_images))

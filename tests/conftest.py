@@ -1,8 +1,10 @@
+import os
 import sys
 
 import numpy as np
 import pytest
 import tiny
+import torch
 from hypothesis import settings
 from PIL import Image
 
@@ -10,6 +12,9 @@ from spillover.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+# Tests run side by side, and tiny models gain nothing from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 import spillover
+from spillover.core.attack import Batch, Pool
 from spillover.core.streams import Streams
 from spillover.engine.network import Network
 from spillover.engine.plan import Plan
@@ -28,6 +29,18 @@ def surrogate_of(network, *refinements, plan=PLAIN_GRAPH):
 
 def streams_of(images, seed=0):
     return Streams.for_images(images.detach(), seed, images.device)
+
+
+def pool_like(images):
+    return Pool(tiny.pictures(4, 9, images.shape[3]).to(images), torch.arange(4, device=images.device))
+
+
+def batch_of(images, labels=None, seed=0, **fields):
+    labels = torch.arange(len(images)) if labels is None else labels
+    usual = {"clean": images, "current": images, "budget": spillover.LInf(), "step_size": 1.6 / 255}
+    return Batch(
+        labels=labels, streams=streams_of(images, seed), pool=lambda: pool_like(images), **usual | fields
+    )
 
 
 def logits_and_gradient(function, images):

@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from helpers import even_path, network_of, streams_of, surrogate_of, with_path
+from helpers import even_path, network_of, pool_like, streams_of, surrogate_of, with_path
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spillover
@@ -44,7 +44,9 @@ def test_masks_are_drawn_on_the_device_per_image(device):
 
 @needs_cuda
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(("model", "spec"), [(tiny.vit, "fpr"), (tiny.cnn, "mi")])
+@pytest.mark.parametrize(
+    ("model", "spec"), [(tiny.vit, "fpr"), (tiny.cnn, "mi"), (tiny.cnn, "dhf+fia(samples=2)")]
+)
 def test_cuda_graphs_match_eager_execution(model, spec, precision):
     attack = with_path(spec, even_path(network_of(model()).sites), steps=3)
     replayed, eager = (on_cuda(attack, model(), precision=precision, compile=flag) for flag in (True, False))
@@ -61,7 +63,7 @@ def test_the_loop_never_waits_for_the_device(compile):
     streams = streams_of(clean)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        outcome = attack_batch(attack, crafter.surrogates, clean, labels, streams)
+        outcome = attack_batch(attack, crafter.surrogates, clean, labels, streams, lambda: pool_like(clean))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not outcome.broken.any()
@@ -75,10 +77,16 @@ class ForbidHostReads(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_the_loop_uses_no_operator_that_would_wait_for_a_device():
-    attack = with_path("fpr+di+pgd", even_path(network_of(tiny.vit()).sites), steps=2)
-    network = network_of(tiny.vit())
+@pytest.mark.parametrize(
+    ("spec", "gradients"),
+    [("fpr+di+pgd", 2), ("pna+tgr+gns+bpa+dhf+ti+pi+sia(copies=1)+bsr(copies=1)+gra(samples=1)", 4)],
+)
+def test_the_loop_uses_no_operator_that_would_wait_for_a_device(spec, gradients):
+    network = network_of(tiny.hybrid())
+    attack = with_path(spec, even_path(network.sites), steps=2)
     surrogate = surrogate_of(network, *attack.refinements)
     with ForbidHostReads():
-        outcome = attack_batch(attack, [surrogate], IMAGES, LABELS, streams_of(IMAGES))
-    assert outcome.gradients_per_image == 2
+        outcome = attack_batch(
+            attack, [surrogate], IMAGES, LABELS, streams_of(IMAGES), lambda: pool_like(IMAGES)
+        )
+    assert outcome.gradients_per_image == gradients

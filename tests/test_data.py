@@ -4,8 +4,8 @@ import torch
 from PIL import Image
 
 from spillover import SpilloverError
-from spillover.data.dataset import open_dataset
 from spillover.data.images import Framing
+from spillover.data.sources import open_dataset
 
 EXPECTED = [("1.png", 1), ("2.png", 2)]
 
@@ -40,7 +40,7 @@ def test_the_nips_layout_counts_from_one(data):
     ("content", "message"),
     [
         (b"filename,label\n1.png,1\n2.png,2\n1.png,3\n", "different labels on lines 2 and 4"),
-        (b"filename,label\n1.png,cat\n", "line 2: the label 'cat'"),
+        (b"filename,label\n1.png,-1\n2.png,\n", "line 2: '-1' is not a class number.\n.*line 3 has no label"),
         (b"filename,label\n1.png,1.000\n", "line 2"),
         (b"filename,label\n1.png,1,5\n", "more values"),
         (b"filename,label\n", "lists no images"),

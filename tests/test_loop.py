@@ -7,13 +7,12 @@ import tiny
 import torch
 import torch.nn.functional as F
 import torchattack
-from helpers import cosine, streams_of
+from helpers import batch_of, cosine, streams_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import spillover
 from spillover import L2, LInf, SpilloverError, craft, parts
-from spillover.core.attack import Batch
 
 IMAGES, LABELS = tiny.pictures(3).double(), torch.arange(3)
 
@@ -103,7 +102,7 @@ def test_noise_uses_the_whole_budget_with_even_signs():
 
 def test_di_leaves_half_the_images_alone_and_pads_the_rest_with_black():
     white = torch.ones(200, 3, 32, 32)
-    views = parts.DiverseInput()(white, 0, Batch(white, LABELS, streams_of(tiny.pictures(200)), LInf(), 0.1))
+    views = parts.DiverseInput()(white, 0, batch_of(tiny.pictures(200)))
     untouched = (views == 1).flatten(1).all(1)
     assert 75 < untouched.sum() < 125
     assert (views[~untouched].mean((1, 2, 3)) > (32 / 35) ** 2 - 0.01).all() and (

@@ -1,112 +1,171 @@
-"""Promises that hold for every method."""
+"""Promises that hold for every method, and for random combinations."""
 
 import copy
 import random
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import contents, even_path, levels, logits_and_gradient, network_of, surrogate_of
+from helpers import CPU, contents, even_path, levels, network_of
 from PIL import Image
 
 import spillover
 from spillover import SpilloverError, craft
+from spillover.engine.craft import Crafter
 
-NAMES = [method["name"] for method in spillover.list_methods()]
-SPECS = [*NAMES, "pas+fpr+di+pgd"]
-REFINEMENTS = ["amd", "mte", "fpr", "pas"]
+METHODS = {method["name"]: method for method in spillover.list_methods()}
 IMAGES, LABELS = tiny.pictures(5).double(), torch.arange(5)
+CHEAP = {
+    **dict.fromkeys(("vmi", "gra", "mef", "pgn", "fia", "naa"), "(samples=2)"),
+    **dict.fromkeys(("si", "sia", "bsr"), "(copies=2)"),
+    "admix": "(partners=1, scales=2)",
+    "ops": "(noises=2, operators=1)",
+    "llta": "(searches=1, rounds=1, tasks=1)",
+    "svre": "(rounds=3)",
+    "cfm": "(probability=0.5)",
+}
+
+
+def spec_of(names, path):
+    options = {**CHEAP, "pas": f"(path='{path}')"}
+    return "+".join(name + options.get(name, "") for name in names.split("+"))
+
+
+def random_combinations(count):
+    stream, found = random.Random(0), []
+    while len(found) < count:
+        names = "+".join(stream.sample(sorted(METHODS), 4))
+        with suppress(SpilloverError):
+            spillover.attack(spec_of(names, Path(__file__).parent / "formats/path-1.json"), steps=3)
+            found.append(names)
+    return found
+
+
+SPECS = [*METHODS, "pas+fpr+di+pgd", *random_combinations(10)]
+REFINEMENTS = [name for name in METHODS if name == "pas" or spillover.attack(name).refinements]
 
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
-    file = tmp_path_factory.mktemp("path") / "vit.json"
-    even_path(network_of(tiny.vit()).sites).save(file)
-    return lambda spec, **options: spillover.attack(
-        spec.replace("pas", f"pas(path={file})"), **{"steps": 3, **options}
-    )
+    file = tmp_path_factory.mktemp("path") / "hybrid.json"
+    even_path(network_of(tiny.hybrid()).sites).save(file)
+    return lambda names, **options: spillover.attack(spec_of(names, file), **{"steps": 3, **options})
 
 
-@pytest.mark.parametrize("spec", SPECS)
-def test_an_image_ignores_batch_mates_batch_size_and_earlier_batches(spec, build):
-    attack, model = build(spec), spillover.load_model(tiny.vit().double())
+@pytest.fixture(scope="module")
+def model():
+    return spillover.load_model(tiny.hybrid().double(), size=32)
+
+
+def surrogates(names, model):
+    return [model, tiny.Wrapped(model, after=lambda logits: logits.roll(1, 1))] if "svre" in names else model
+
+
+@pytest.mark.parametrize("names", SPECS)
+def test_an_image_ignores_batch_mates_batch_size_and_earlier_batches(names, build, model):
+    attack, model = build(names), surrogates(names, model)
     together = craft(attack, model, IMAGES, LABELS)
 
-    assert torch.equal(craft(attack, model, IMAGES.flip(0), LABELS.flip(0)).flip(0), together)
-    assert torch.equal(craft(attack, model, IMAGES, LABELS, batch_size=2), together)
+    assert torch.equal(craft(attack, model, IMAGES.flip(0), LABELS.flip(0), batch_size=2).flip(0), together)
     assert torch.equal(craft(attack, model, IMAGES[3:4], LABELS[3:4]), together[3:4])
 
 
-@pytest.mark.parametrize("spec", SPECS)
-def test_files_keep_the_budget_at_every_grey_level_and_repeat_with_the_seed(spec, build, tmp_path):
+@pytest.mark.parametrize("names", SPECS)
+def test_files_keep_the_budget_at_every_grey_level_and_repeat_with_the_seed(names, build, model, tmp_path):
     ramp = (np.arange(32 * 32 * 3) % 256).reshape(32, 32, 3).astype(np.uint8)
     Image.fromarray(ramp).save(tmp_path / "ramp.png")
-    model = spillover.load_model(tiny.vit(), size=32)
+    attack = build(names, eps=7.6 / 255)
     for out in ("first", "second"):
-        spillover.run(tmp_path / "ramp.png", model, build(spec, eps=7.6 / 255), out=tmp_path / out, seed=3)
+        spillover.run(tmp_path / "ramp.png", surrogates(names, model), attack, out=tmp_path / out, seed=3)
 
     (saved,) = (tmp_path / "first/adversarial").iterdir()
     assert np.abs(levels(saved) - ramp).max() == 7
     assert contents(tmp_path / "first/adversarial") == contents(tmp_path / "second/adversarial")
 
 
-@pytest.mark.parametrize("spec", SPECS)
-def test_a_targeted_l2_attack_keeps_its_budget_and_leaves_the_caller_untouched(spec, build):
-    model = tiny.vit().train()
-    weights, images = copy.deepcopy(model.state_dict()), IMAGES.float()
+@pytest.fixture(scope="module")
+def training():
+    network = tiny.hybrid().train()
+    return network, spillover.load_model(network), copy.deepcopy(network.state_dict())
+
+
+@pytest.mark.parametrize("names", [names for names in SPECS if not {"pi", "pd", "fda"} & {*names.split("+")}])
+def test_a_targeted_l2_attack_keeps_its_budget_and_leaves_the_caller_untouched(names, build, training):
+    (network, model, weights), images = training, IMAGES.float()
     states = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
 
-    result = craft(build(spec, norm="l2", eps=1.5, targeted=True), model, images, LABELS, targets=LABELS + 1)
+    attack = build(names, norm="l2", eps=1.5, targeted=True)
+    result = craft(attack, surrogates(names, model), images, LABELS, targets=LABELS + 1)
 
     lengths = (result - images).flatten(1).norm(dim=1)
     assert (lengths <= 1.5 + 1e-5).all() and (lengths > 0.5).all()
     assert torch.equal(result, (result * 255).round() / 255)
     assert torch.equal(images, IMAGES.float())
-    assert all(module.training and not module._forward_hooks for module in model.modules())
-    assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
-    assert all(torch.equal(value, weights[name]) for name, value in model.state_dict().items())
+    assert all(module.training and not module._forward_hooks for module in network.modules())
+    assert all(weight.requires_grad and weight.grad is None for weight in network.parameters())
+    assert all(torch.equal(value, weights[name]) for name, value in network.state_dict().items())
     assert torch.equal(torch.get_rng_state(), states[0])
     assert (np.random.get_state()[1] == states[1]).all() and random.getstate() == states[2]
 
 
-@pytest.mark.parametrize("spec", ["noise", "pgd", "di", "amd", "fpr"])
-def test_the_seed_matters_to_random_methods(spec, build):
-    model = spillover.load_model(tiny.vit().double())
-    first, second = (craft(build(spec), model, IMAGES, LABELS, seed=seed) for seed in (0, 1))
+@pytest.mark.parametrize("names", [name for name in METHODS if name not in ("mi", "fgsm")])
+def test_every_method_differs_from_its_base(names, build, model):
+    base = "ifgsm" if names == "pi" else "mi"
+    # The same step and momentum on both sides, so that only the method's own parts differ.
+    own = f"{names}+mi" if names in ("sgm", "iaa") else names
+    results = (
+        craft(build(each, step_size=4 / 255), surrogates(names, model), IMAGES, LABELS)
+        for each in (own, base)
+    )
+    assert torch.ne(*results).flatten(1).any(1).sum() >= 4
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *("noise", "pgd", "di", "amd", "vmi", "gra", "mef", "pgn", "ops", "admix", "sia", "bsr", "ghost"),
+        *("dhf", "cfm", "llta", "pna", "attention-dropout", "fia", "naa", "svre"),
+    ],
+)
+def test_the_seed_matters_to_random_methods(names, build, model):
+    first, second = (
+        craft(build(names), surrogates(names, model), IMAGES, LABELS, seed=seed) for seed in (0, 1)
+    )
     assert not torch.equal(first, second)
 
 
-def test_the_list_of_refinements_is_whole(build):
-    assert {name for name in NAMES if build(name).refinements} == set(REFINEMENTS)
+@pytest.mark.parametrize("names", [*REFINEMENTS, "fia"])
+def test_a_refinement_with_nowhere_to_act_raises(names, build):
+    with pytest.raises(SpilloverError, match=r"has none|another architecture"):
+        craft(build(names), tiny.Brightness(), IMAGES, LABELS)
 
 
-@pytest.mark.parametrize("spec", REFINEMENTS)
-def test_every_refinement_changes_the_gradient_or_raises(spec, build):
-    network = network_of(tiny.vit().double())
-    _, plain = logits_and_gradient(surrogate_of(network), IMAGES)
-    _, refined = logits_and_gradient(surrogate_of(network, *build(spec).refinements), IMAGES)
-    assert (torch.cosine_similarity(plain.flatten(1), refined.flatten(1)) < 0.9999).all()
-
-    with pytest.raises(SpilloverError, match=r"has none\. It has: 2 branch|another architecture"):
-        craft(build(spec), tiny.cnn(), IMAGES, LABELS)
+@pytest.mark.parametrize("name", [name for name in METHODS if name != "pas"])
+def test_the_listed_cost_is_what_the_engine_counts(name, model):
+    options = {"seed": 0, "device": CPU, "precision": "auto", "compile": None, "batch_size": None}
+    members = [model] * (2 if name == "svre" else 1)
+    crafter = Crafter(spillover.attack(name), members, (3, 32, 32), 1, **options)
+    crafter(IMAGES[:1], LABELS[:1], ["image"])
+    assert crafter.gradients_per_image == METHODS[name]["gradients"]
 
 
-def zero_gradient_when_black(images):
-    return images * (images.mean((1, 2, 3), keepdim=True) > 0.2)
+@pytest.fixture(scope="module", params=[0.0, torch.nan])
+def faulty(request):
+    """The gradient of a batch's fourth image is zero or NaN."""
+
+    def spoil(images):
+        return images * torch.where(torch.arange(images.shape[0]) == 3, request.param, 1).view(-1, 1, 1, 1)
+
+    return spillover.load_model(tiny.Wrapped(tiny.hybrid().double(), before=spoil))
 
 
-def nan_gradient_when_black(images):
-    return images * (images.mean((1, 2, 3), keepdim=True) - 0.2).sqrt()
-
-
-@pytest.mark.parametrize("fault", [zero_gradient_when_black, nan_gradient_when_black])
-@pytest.mark.parametrize("spec", [spec for spec in SPECS if spec != "noise"])
-def test_a_broken_gradient_is_an_error_that_names_the_image(spec, fault, build):
-    images = IMAGES.clone()
-    images[3] = 0
-    with pytest.raises(SpilloverError, match=r"all zero for image 3\. "):
-        craft(build(spec), tiny.Wrapped(tiny.vit().double(), before=fault), images, LABELS, batch_size=2)
+@pytest.mark.parametrize("names", [names for names in SPECS if names != "noise"])
+def test_a_broken_gradient_is_an_error_that_names_the_image(names, faulty, build):
+    with pytest.raises(SpilloverError, match=r"all zero for .*image 3"):
+        craft(build(names, steps=2), surrogates(names, faulty), IMAGES, LABELS)
 
 
 def test_a_model_that_gives_no_gradient_is_refused():

@@ -1,4 +1,5 @@
 import contextlib
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -43,6 +44,20 @@ def test_file_names_pass_through(text):
         ("fpr+amd", {}, "twice"),
         ("mi+mi", {}, "twice"),
         ("noise+di", {}, "combines with nothing"),
+        ("ni+vmi", {}, "different values for estimator"),
+        ("fia+naa", {}, "different values for loss"),
+        ("admix+si", {}, "twice"),
+        ("pd+di", {}, "twice"),
+        ("bpa+linbp", {}, "both replace"),
+        ("fia+bsr", {}, "stay in its place"),
+        ("ni(momentum=0)", {}, "needs some"),
+        ("fda", {"targeted": True}, "cannot aim"),
+        ("pi", {"norm": "l2", "eps": 1}, "needs linf"),
+        ("dhf+fgsm", {}, "gate is shut"),
+        ("di(on=0)", {}, "edits no model"),
+        ("sgm(decay=1)", {}, r"must lie in \[0, 1\)"),
+        ("sia(copies=99999999999)", {}, "must lie in"),
+        ("sia+bsr+si", {}, "to 2000 here"),
         ("pas", {}, "needs a path file"),
         ("mi", {"eps": 16}, r"did you mean 16/255\?"),
         ("mi", {"eps": 0.001}, "at least 1/255"),
@@ -55,6 +70,12 @@ def test_file_names_pass_through(text):
 def test_a_bad_spec_gets_its_reason(spec, options, message):
     with pytest.raises(SpilloverError, match=message):
         spillover.attack(spec, **options)
+
+
+def test_the_order_in_a_spec_does_not_matter():
+    first, second = spillover.attack("ti+di+pna+sgm+mi"), spillover.attack("mi+sgm+pna+di+ti")
+    assert replace(first, name="") == replace(second, name="")
+    assert isinstance(first.transforms[0], parts.PatchOut)
 
 
 @settings(max_examples=300)

@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from timm.models.vision_transformer import VisionTransformer
+from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
 SIZE, CLASSES = 32, 10
@@ -62,6 +62,19 @@ def cnn(classes=CLASSES):
     )
 
 
+class Tokens(nn.Module):
+    def forward(self, maps):
+        return maps.flatten(2).mT
+
+
+@seeded
+def hybrid():
+    """Has every kind of site, so that every method fits."""
+    stem = nn.Conv2d(3, 16, 5, 2, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)
+    attention = nn.Conv2d(16, 16, 2, 2), Tokens(), Block(16, 2, qkv_bias=True)
+    return nn.Sequential(*stem, Residual(16), Residual(16), *attention, nn.Flatten(), nn.Linear(256, CLASSES))
+
+
 def other_cnn():
     return cnn(seed=1)
 
@@ -92,6 +105,13 @@ class Brightness(nn.Module):
 
     def forward(self, images):
         return -100 * (images.mean((1, 2, 3))[:, None] - self.centres) ** 2
+
+
+def dimmer():
+    """Another accurate model."""
+    model = Brightness()
+    model.centres.data += 0.01
+    return model
 
 
 def pictures(count, seed=0, size=SIZE):

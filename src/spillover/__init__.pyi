@@ -4,10 +4,13 @@ from .core.budget import L2 as L2
 from .core.budget import LInf as LInf
 from .core.errors import SpilloverError as SpilloverError
 from .engine.craft import craft as craft
+from .evaluation.defenses import defense as defense
 from .evaluation.statistics import Score as Score
 from .evaluation.victims import evaluate as evaluate
-from .methods.catalog import list_methods as list_methods
 from .methods.compose import attack as attack
+from .methods.recipe import Recipe as Recipe
+from .methods.recipe import method as method
+from .methods.registry import list_methods as list_methods
 from .models.classifier import Classifier as Classifier
 from .models.loaders import load_model as load_model
 from .parts.path import BackwardPath as BackwardPath

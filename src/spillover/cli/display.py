@@ -1,5 +1,6 @@
 """Progress bars and tables. Markup is off, so that users' text stays text."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +11,13 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from spillover.core.progress import Progress
+from spillover.core.progress import SILENT, Progress
 
-console = Console(markup=False, highlight=False, emoji=False)
+# Under torchrun, only the first process speaks, unless another has an error.
+IS_DISTRIBUTED = "MASTER_ADDR" in os.environ and "RANK" in os.environ and os.getenv("WORLD_SIZE", "1") != "1"
+_IS_SILENT = IS_DISTRIBUTED and os.environ["RANK"] != "0"
+
+console = Console(markup=False, highlight=False, emoji=False, quiet=_IS_SILENT)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _LOG_LINES = 10
 
@@ -55,10 +60,10 @@ def progress() -> Iterator[Progress]:
         transient=True,
         refresh_per_second=2,
         speed_estimate_period=300,
-        disable=not errors.is_terminal,
+        disable=_IS_SILENT or not errors.is_terminal,
     )
     with display:
-        yield _Bars(display)
+        yield SILENT if _IS_SILENT else _Bars(display)
 
 
 def say(text: str) -> None:
@@ -71,9 +76,8 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: 
         table.add_column(column, justify="right" if numbers and index else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console.print(table) if console.is_terminal else Console(
-        markup=False, highlight=False, emoji=False, width=160
-    ).print(table)
+    wide = Console(markup=False, highlight=False, emoji=False, quiet=_IS_SILENT, width=200)
+    (console if console.is_terminal else wide).print(table)
 
 
 def print_run(path: Path, summary: dict[str, Any]) -> None:

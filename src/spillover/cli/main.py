@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 import spillover
 from spillover.cli import options as o
-from spillover.cli.display import errors, print_run, print_table, progress, say
+from spillover.cli.display import IS_DISTRIBUTED, errors, print_run, print_table, progress, say
 from spillover.core.errors import SpilloverError
 
 app = typer.Typer(
@@ -39,6 +39,7 @@ def _run(
     attack: o.Spec,
     out: o.RunOut,
     victim: o.Victims = [],  # noqa: B006
+    defense: o.Defenses = [],  # noqa: B006
     eps: o.Eps = None,
     steps: o.Steps = None,
     step_size: o.StepSize = None,
@@ -49,6 +50,7 @@ def _run(
     size: o.Size = None,
     resize: o.Resize = "squash",
     label_base: o.LabelBase = None,
+    ignore_labels: o.IgnoreLabels = False,
     skip_bad: o.SkipBad = False,
     batch_size: o.BatchSize = None,
     device: o.Device = "auto",
@@ -65,16 +67,19 @@ def _run(
             built,
             victim,
             out=out,
+            defense=defense,
             limit=limit,
             size=size,
             resize=resize,
             label_base=label_base,
+            ignore_labels=ignore_labels,
             skip_bad=skip_bad,
             seed=seed,
             batch_size=batch_size,
             device=device,
             precision=precision,
             compile=compile,
+            distributed=IS_DISTRIBUTED,
             progress=listener,
         )
     print_run(out, summary)
@@ -88,12 +93,14 @@ app.command("craft", help="Make adversarial images on a surrogate, to score late
 def evaluate(
     run: Annotated[Path, Argument(metavar="RUN", help="A finished run folder.")],
     victim: o.Victims,
+    defense: o.Defenses = [],  # noqa: B006
     batch_size: o.BatchSize = None,
     device: o.Device = "auto",
 ) -> None:
     """Score more victims on a run's images."""
+    options = dict(locals())
     with progress() as listener:
-        summary = spillover.evaluate_run(run, victim, batch_size=batch_size, device=device, progress=listener)
+        summary = spillover.evaluate_run(**options, distributed=IS_DISTRIBUTED, progress=listener)
     print_run(run, summary)
 
 
@@ -127,6 +134,7 @@ def search(
     size: o.Size = None,
     resize: o.Resize = "squash",
     label_base: o.LabelBase = None,
+    ignore_labels: o.IgnoreLabels = False,
     skip_bad: o.SkipBad = False,
     batch_size: o.BatchSize = None,
     device: o.Device = "auto",
@@ -135,7 +143,7 @@ def search(
     """Search a backward path for a surrogate, to use as pas(path=PATH.json)."""
     options = dict(locals())
     with progress() as listener:
-        result = spillover.search(**options, progress=listener).result
+        result = spillover.search(**options, distributed=IS_DISTRIBUTED, progress=listener).result
     scores = f"{result['unchanged_success']:.0%} unchanged"
     spent = f"{result['evaluations']} image evaluations in {result['seconds']:.0f} s"
     if result["found"]:
@@ -175,12 +183,22 @@ def methods(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")
     if as_json:
         say(json.dumps(listed, indent=1))
         return
-    rows = [(each["name"], each["summary"], _defaults(each["options"]), each["needs"]) for each in listed]
-    print_table(("Name", "What it does", "Options", "Needs"), rows)
+    rows = [
+        (
+            each["name"],
+            f"{each['summary']} ({each['paper']})",
+            _defaults(each["options"]),
+            str(each["gradients"]),
+            each["needs"],
+        )
+        for each in listed
+    ]
+    print_table(("Name", "What it does", "Options", "Gradients", "Needs"), rows)
 
 
 def _defaults(options: dict[str, Any]) -> str:
-    return ", ".join(name if value in (None, ()) else f"{name}={value}" for name, value in options.items())
+    shown = {name: round(value, 3) if isinstance(value, float) else value for name, value in options.items()}
+    return ", ".join(name if value in (None, ()) else f"{name}={value}" for name, value in shown.items())
 
 
 @app.command()

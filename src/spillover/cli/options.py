@@ -1,18 +1,36 @@
 """Options that several commands share."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from spillover.core.errors import require
+
 _ATTACK, _DATA, _SPEED = "Attack", "Data", "Speed"
 
-Data = Annotated[Path, Argument(metavar="DATA", help="A folder of images, a label file, or one image.")]
+
+def _size(text: str) -> int | tuple[int, ...]:
+    require(
+        re.fullmatch(r"\d{1,9}(x\d{1,9})?", text), f"Write the size as 224, or as HEIGHTxWIDTH; got '{text}'."
+    )
+    return int(text) if text.isdecimal() else tuple(map(int, text.split("x")))
+
+
+Data = Annotated[Path, Argument(metavar="DATA", help="A folder, a label file, a Parquet file or one image.")]
 Surrogates = Annotated[
     list[str], Option(metavar="MODEL", help="The model to attack. Several make an ensemble.")
 ]
 Surrogate = Annotated[str, Option(metavar="MODEL", help="The model whose gradients are used.")]
 Victims = Annotated[list[str], Option(metavar="MODEL", help="A model to score. May be repeated.")]
+Defenses = Annotated[
+    list[str],
+    Option(
+        metavar="SPEC",
+        help="Also score each victim behind jpeg, bit-depth, resize-pad, nrp or hgd. May be repeated.",
+    ),
+]
 Spec = Annotated[str, Option(metavar="SPEC", help="Methods joined by +, such as fpr or mi+di.")]
 RunOut = Annotated[Path, Option(metavar="RUN", help="The run folder. The same command again resumes it.")]
 
@@ -34,7 +52,14 @@ Seed = Annotated[int, Option(help="Seeds every random draw.", rich_help_panel=_A
 
 Limit = Annotated[int | None, Option(metavar="N", help="Use only the first N images.", rich_help_panel=_DATA)]
 Size = Annotated[
-    int | None, Option(help="The images' side.", show_default="the surrogate's", rich_help_panel=_DATA)
+    Any,
+    Option(
+        parser=_size,
+        metavar="SIDE|HxW",
+        help="The images' size.",
+        show_default="the surrogate's",
+        rich_help_panel=_DATA,
+    ),
 ]
 Resize = Annotated[
     str, Option(metavar="squash|crop", help="How images reach that size.", rich_help_panel=_DATA)
@@ -42,6 +67,9 @@ Resize = Annotated[
 LabelBase = Annotated[
     int | None,
     Option(metavar="0|1", help="The first class's number.", show_default="by layout", rich_help_panel=_DATA),
+]
+IgnoreLabels = Annotated[
+    bool, Option("--ignore-labels", help="Use the surrogate's predictions as labels.", rich_help_panel=_DATA)
 ]
 SkipBad = Annotated[
     bool, Option("--skip-bad", help="Go on without unreadable images.", rich_help_panel=_DATA)

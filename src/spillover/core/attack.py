@@ -3,33 +3,58 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from spillover.core.budget import Budget, LInf
 from spillover.core.errors import require
-from spillover.core.rules import Refinement
+from spillover.core.rules import Dials, Refinement
 from spillover.core.streams import Streams
 
 MAX_STEPS = 10_000
+MAX_COPIES = 1_000
+MAX_GRADIENTS = 1_000_000
 
 
-@dataclass(frozen=True)
+class Pool(NamedTuple):
+    """Fixed clean images for parts that mix in other pictures, with the first surrogate's predictions."""
+
+    images: Tensor
+    labels: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
 class Batch:
-    """What stays fixed while one batch is attacked. `labels` holds the targets of a targeted attack."""
+    """What parts know of a batch at one step. `labels` holds the targets of a targeted attack, and
+    `update_states` pairs each link of the update chain with the state that the last step left it in."""
 
     clean: Tensor
+    current: Tensor
     labels: Tensor
     streams: Streams
     budget: Budget
     step_size: float
+    pool: Callable[[], Pool]
+    is_last_step: bool = False
+    update_states: tuple[tuple["Update", Any], ...] = ()
+
+    @property
+    def pixel_step(self) -> float:
+        """How far a step moves a typical pixel. Under L-infinity it is the step size."""
+        return self.step_size * self.budget.per_pixel(self.clean) / self.budget.eps
+
+
+class Gradient(Protocol):
+    @property
+    def members(self) -> int: ...
+
+    def __call__(self, images: Tensor, *, member: int | None = None, dials: Dials | None = None) -> Tensor:
+        """The loss's gradient, averaged over the transforms' copies: the ensemble's, or one member's."""
 
 
 class Estimator(Protocol):
-    def __call__(
-        self, gradient_at: Callable[[Tensor], Tensor], images: Tensor, state: Any, batch: Batch
-    ) -> tuple[Tensor, Any]:
+    def __call__(self, gradient_at: Gradient, images: Tensor, state: Any, batch: Batch) -> tuple[Tensor, Any]:
         """Choose where to sample gradients and combine them. `state` is None on the first step."""
 
 
@@ -51,6 +76,25 @@ class Loss(Protocol):
         """One value per image, which rises as the model moves away from the label."""
 
 
+class Probe(Protocol):
+    """One surrogate's features at a feature loss's layer, with the channels as the second axis."""
+
+    def features(self, images: Tensor) -> Tensor: ...
+
+    def feature_gradient(self, images: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
+        """The gradient, with respect to the features, of a score of the logits."""
+
+
+@runtime_checkable
+class FeatureLoss(Refinement, Protocol):
+    """A loss on one layer. It binds a rule there whose role is `Role.GIVES_FEATURES`."""
+
+    def reference(self, probe: Probe, batch: Batch) -> Any:
+        """What the loss compares with, worked out once for each batch and surrogate."""
+
+    def __call__(self, features: Tensor, reference: Any) -> Tensor: ...
+
+
 class Ensemble(Protocol):
     def __call__(self, members: Sequence[Callable[[Tensor], Tensor]], images: Tensor) -> Tensor:
         """One set of logits from several surrogates."""
@@ -58,12 +102,15 @@ class Ensemble(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Attack:
-    """Make one with `spillover.attack`, and change its parts with `dataclasses.replace`."""
+    """Make one with `spillover.attack`, and change its parts with `dataclasses.replace`.
+
+    A part that makes no sense in some attacks has a method `check(attack)`, which raises for those.
+    """
 
     name: str = "custom"
     estimator: Estimator
     updates: tuple[Update, ...]
-    loss: Loss
+    loss: Loss | FeatureLoss
     ensemble: Ensemble
     transforms: tuple[Transform, ...] = ()
     refinements: tuple[Refinement, ...] = ()
@@ -84,6 +131,17 @@ class Attack:
             size < 1 or not isinstance(self.budget, LInf),
             f"A step size of {size:g} covers all of [0, 1]: did you mean {size:g}/255?",
         )
+        require(
+            1 <= self.copies <= MAX_COPIES,
+            f"Copies multiply across transforms, to {self.copies} here; the limit is {MAX_COPIES}.",
+        )
+        for part in (self.estimator, *self.updates, self.loss, *self.transforms, *self.refinements):
+            if hasattr(part, "check"):
+                part.check(self)
+
+    @property
+    def copies(self) -> int:
+        return math.prod(transform.copies for transform in self.transforms)
 
     @property
     def resolved_step_size(self) -> float:

@@ -19,6 +19,9 @@ class Budget(Protocol):
     @property
     def eps(self) -> float: ...
 
+    def per_pixel(self, images: Tensor) -> float:
+        """How far each pixel moves when the whole budget is spread evenly."""
+
     def steepest(self, gradient: Tensor) -> Tensor:
         """The unit step that climbs fastest."""
 
@@ -49,6 +52,9 @@ class LInf:
         _require_one_level(self.eps)
         require(self.eps < 1, f"eps {self.eps:g} covers all of [0, 1]: did you mean {self.eps:g}/255?")
 
+    def per_pixel(self, images: Tensor) -> float:
+        return self.eps
+
     def steepest(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
 
@@ -73,13 +79,16 @@ class L2:
     def __post_init__(self) -> None:
         _require_one_level(self.eps)
 
+    def per_pixel(self, images: Tensor) -> float:
+        return self.eps / math.sqrt(images[0].numel())
+
     def steepest(self, gradient: Tensor) -> Tensor:
         # Scaling first keeps the squares of a faint gradient from underflowing.
         scaled = divide(gradient, gradient.abs().amax((1, 2, 3), keepdim=True))
         return divide(scaled, image_norm(scaled))
 
     def sample(self, clean: Tensor, streams: Streams) -> Tensor:
-        direction = self.steepest(torch.erfinv(streams.uniform(clean)))
+        direction = self.steepest(streams.normal(clean))
         quantile = (streams.uniform(clean[:, :1, :1, :1]) + 1) / 2
         return self.eps * quantile ** (1 / clean[0].numel()) * direction
 

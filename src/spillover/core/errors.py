@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MOST_PROBLEMS = 30
+
 
 class SpilloverError(ValueError):
     """Bad input, or a result that cannot be trusted. The command prints the message and exits with 2."""
@@ -14,6 +16,28 @@ class CaptureError(SpilloverError):
 
 class BrokenGradientError(SpilloverError):
     """An attack that could not move an image, which would otherwise pass for a robust victim."""
+
+
+class Problems:
+    """Use `with problems:` around each check, then `raise_any`, so that the user learns of all at once."""
+
+    def __init__(self) -> None:
+        self._messages: dict[str, None] = {}
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, SpilloverError):
+            self._messages |= dict.fromkeys(str(error).splitlines())
+            if len(self._messages) > _MOST_PROBLEMS:
+                self._messages["There may be more problems."] = None
+                self.raise_any()
+        return isinstance(error, SpilloverError)
+
+    def raise_any(self) -> None:
+        if self._messages:
+            raise SpilloverError("\n".join(self._messages)) from None
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:
@@ -29,6 +53,18 @@ def unknown(what: str, name: str, choices: Iterable[str]) -> SpilloverError:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise SpilloverError(message)
+
+
+def require_in(what: str, value: float | None, interval: str) -> None:
+    """`interval` is written as in mathematics, such as "(0, 1]". None stands for a default, and passes."""
+    low, high = map(float, interval[1:-1].split(","))
+    require(
+        value is None
+        or low < value < high
+        or (value == low and interval[0] == "[")
+        or (value == high and interval[-1] == "]"),
+        f"{what} must lie in {interval}; got {value}.",
+    )
 
 
 def first_line(error: BaseException) -> str:

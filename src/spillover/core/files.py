@@ -1,5 +1,6 @@
 """Writing files so that a kill never leaves half of one."""
 
+import glob
 import json
 import os
 from collections.abc import Iterator
@@ -7,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from textwrap import shorten
 
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from spillover.core.errors import require
+from spillover.core.errors import SpilloverError, nearest, require
 
 
 @contextmanager
@@ -20,8 +22,34 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         scratch.replace(path)
+    except OSError as error:
+        raise SpilloverError(f"{path} could not be written ({error.strerror or error}).") from error
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path, name: str = "") -> None:
+    """Scratch files of killed commands, for the files whose names start with `name`."""
+    for scratch in folder.glob(f".{glob.escape(name)}*.partial"):
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def exclusively(lock: Path, guarded: Path) -> Iterator[None]:
+    """The system drops the lock with its process, so a kill leaves none behind."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise SpilloverError(f"Another spillover command is working on {guarded}.") from None
+    with held:
+        yield
+
+
+def require_exists(path: Path) -> None:
+    if not path.exists():
+        siblings = path.parent.iterdir() if path.parent.is_dir() else ()
+        raise SpilloverError(f"{path} does not exist.{nearest(str(path), map(str, siblings))}")
 
 
 def require_writable(path: Path) -> None:
@@ -35,8 +63,11 @@ def require_writable(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        file.write(text.encode(errors="backslashreplace"))
+        # A machine that goes down must not keep the new name without its contents.
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_json(path: Path, value: object) -> None:

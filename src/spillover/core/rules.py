@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, runtime_checkable
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -10,22 +11,50 @@ from torch import Tensor
 from spillover.core.sites import Site, SiteMap
 from spillover.core.streams import Streams
 
+# A tensor, or a tuple of them.
+State = Any
+# Values that an estimator sets for one pass, by the class of the rule that reads them.
+Dials = Mapping[type, Tensor]
+
+
+class Role(Enum):
+    """A forward rule with a `role` carries its site's value out, and the loop makes use of it."""
+
+    GIVES_FEATURES = auto()
+    READS_CLEAN_VIEW = auto()
+    READS_CLEAN_AND_POOL = auto()
+
 
 class Pass(NamedTuple):
-    """One forward and backward pass: a stream for each row of the batch, and the model's number format."""
+    """One forward and backward pass: a stream for each row of the batch, and the model's number format.
+
+    `clean` and `pool` are the site's values on those images, for a rule whose role asks for them. They are
+    None while they are being recorded. `fooled` marks the images on which the previous pass succeeded.
+    """
 
     streams: Streams
     dtype: torch.dtype
+    dial: Tensor | None = None
+    clean: Tensor | None = None
+    pool: Tensor | None = None
+    fooled: Tensor | None = None
+
+
+class Stateless:
+    """A base for rules that need no input for a pass."""
+
+    def state(self, site: Site, carried: Tensor | None, this: Pass) -> State:
+        return ()
 
 
 @runtime_checkable
 class ForwardRule(Protocol):
     """Edits a site's value, which it always sees with the batch as the first axis."""
 
-    def state(self, site: Site, carried: Tensor | None, this: Pass) -> Tensor:
+    def state(self, site: Site, carried: Tensor | None, this: Pass) -> State:
         """The rule's input for one pass. It runs outside compiled code, so draw random numbers here."""
 
-    def forward(self, value: Tensor, state: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(self, value: Tensor, state: State) -> tuple[Tensor, Tensor | None]:
         """The new value, and what to carry to this batch's next pass."""
 
 
@@ -40,13 +69,23 @@ class Flow(NamedTuple):
 class BackwardRule(Protocol):
     """Edits the gradient that leaves a site. The forward pass is untouched."""
 
-    def state(self, site: Site, carried: Tensor | None, this: Pass) -> Tensor: ...
+    def state(self, site: Site, carried: Tensor | None, this: Pass) -> State: ...
 
-    def backward(self, flow: Flow, state: Tensor) -> Tensor:
+    def backward(self, flow: Flow, state: State) -> Tensor:
         """The new input gradient."""
 
 
-Rule = ForwardRule | BackwardRule
+@runtime_checkable
+class TwinRule(Protocol):
+    """At a branch: the branch runs a second time, without rules, so that both gradients can be compared."""
+
+    def state(self, site: Site, carried: Tensor | None, this: Pass) -> State: ...
+
+    def merge(self, edited: Tensor, true: Tensor) -> Tensor:
+        """The gradient that leaves the branch's input."""
+
+
+Rule = ForwardRule | BackwardRule | TwinRule
 
 
 @dataclass(frozen=True)
@@ -60,3 +99,18 @@ class Binding:
 
 class Refinement(Protocol):
     def bind(self, sites: SiteMap) -> Binding: ...
+
+
+@dataclass(frozen=True)
+class OnMembers:
+    """A refinement for some members of an ensemble, counted from 0."""
+
+    refinement: Refinement
+    members: tuple[int, ...]
+
+    def bind(self, sites: SiteMap) -> Binding:
+        return self.refinement.bind(sites)
+
+    def check(self, attack: object) -> None:
+        if hasattr(self.refinement, "check"):
+            self.refinement.check(attack)

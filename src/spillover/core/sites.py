@@ -20,7 +20,16 @@ class Kind(StrEnum):
     LINEAR = "linear"
     ACTIVATION = "activation"
     MAX_POOL = "max_pool"
+    ATTENTION_SCORES = "attention_scores"
+    QKV = "qkv"
+    SKIP = "skip"
+    PREACTIVATION = "preactivation"
+    TRUNK = "trunk"
     MODULE = "module"
+
+
+# These follow from the other kinds, so they are left out of counts and fingerprints.
+DERIVED = (Kind.ATTENTION_SCORES, Kind.QKV, Kind.SKIP, Kind.PREACTIVATION, Kind.TRUNK, Kind.MODULE)
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,10 @@ class Site:
     operator: str = ""
     window: Window | None = None
     channels_first: bool = False
+    # The index of the branch that holds an operator, or of the attention map that a projection feeds.
+    owner: int | None = None
+    # Where the site is one use of a value, not the value: which operand of its user.
+    operand: int | None = None
     # A convolution's site includes the batch norm after it: `gain` is that scale, already in `weight`.
     weight: Tensor | None = field(default=None, compare=False, repr=False)
     gain: Tensor | None = field(default=None, compare=False, repr=False)
@@ -60,6 +73,12 @@ class Site:
     def name(self) -> str:
         return f"{self.kind}.{self.index}"
 
+    @property
+    def per_channel(self) -> tuple[int, ...]:
+        """The shape of one number per channel."""
+        axis = 0 if self.channels_first else len(self.shape) - 1
+        return tuple(size if index == axis else 1 for index, size in enumerate(self.shape))
+
 
 @dataclass(frozen=True)
 class SiteMap:
@@ -67,6 +86,7 @@ class SiteMap:
 
     model: str
     sites: tuple[Site, ...]
+    input_side: int
     unclassified: tuple[str, ...] = ()
 
     def of(self, *kinds: Kind) -> list[Site]:
@@ -74,7 +94,7 @@ class SiteMap:
 
     def counts(self) -> dict[Kind, int]:
         found = Counter(site.kind for site in self.sites)
-        return {kind: found[kind] for kind in Kind if found[kind] and kind is not Kind.MODULE}
+        return {kind: found[kind] for kind in Kind if found[kind] and kind not in DERIVED}
 
     def select(self, user: str, *kinds: Kind, at: Sequence[int] | None = None) -> list[Site]:
         """The sites of `kinds`, or those among them with an index in `at`. Matching nothing is an error."""
@@ -110,6 +130,6 @@ class SiteMap:
             )
             + ((site.shape[0 if site.channels_first else -1],) if site.kind is Kind.BRANCH else ())
             for site in self.sites
-            if site.kind is not Kind.MODULE
+            if site.kind not in DERIVED
         ]
         return hashlib.sha256(repr(outline).encode()).hexdigest()[:16]

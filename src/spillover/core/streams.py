@@ -1,9 +1,10 @@
 """One random stream per image, so that no result depends on batching or on the global seed."""
 
+import copy
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ class Streams:
     host: tuple[np.random.Generator, ...]
     on_device: tuple[torch.Generator, ...]
     device: torch.device
+    seed: int = 0
 
     @classmethod
     def for_images(cls, images: Tensor, seed: int, device: torch.device) -> "Streams":
@@ -29,8 +31,8 @@ class Streams:
         ]
         host = tuple(np.random.Generator(np.random.SFC64(key)) for key in keys)
         if device.type == "cpu":
-            return cls(host, (), device)
-        return cls(host, tuple(torch.Generator(device).manual_seed(key) for key in keys), device)
+            return cls(host, (), device, seed)
+        return cls(host, tuple(torch.Generator(device).manual_seed(key) for key in keys), device, seed)
 
     def __len__(self) -> int:
         return len(self.host)
@@ -50,6 +52,23 @@ class Streams:
     def uniform(self, like: Tensor) -> Tensor:
         """Noise in (-1, 1)."""
         return centred(self.bits(like.shape[1:]), like.dtype)
+
+    def normal(self, like: Tensor) -> Tensor:
+        return math.sqrt(2) * self.uniform(like).erfinv_()
+
+    def fractions(self, *shape: int) -> np.ndarray:
+        """A few values in [0, 1) for each image, on the host."""
+        return np.stack([stream.random(shape) for stream in self.host])
+
+    def fork(self) -> "Streams":
+        """Streams that will repeat the next draws of these."""
+        on_device = tuple(generator.clone_state() for generator in self.on_device)
+        return replace(self, host=copy.deepcopy(self.host), on_device=on_device)
+
+
+def chance(bits: Tensor, probability: float, dtype: torch.dtype) -> Tensor:
+    """Ones with the given probability, and zeros otherwise."""
+    return (bits < round(probability * 2**16) - 2**15).to(dtype)
 
 
 def centred(bits: Tensor, dtype: torch.dtype) -> Tensor:

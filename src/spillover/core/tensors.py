@@ -1,5 +1,6 @@
 """Statistics taken per image, shaped to broadcast against the batch."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,19 @@ def image_norm(values: Tensor) -> Tensor:
 def divide(values: Tensor, size: Tensor) -> Tensor:
     """`values / size`, where a size of zero leaves the values alone."""
     return values / torch.where(size > 0, size, 1)
+
+
+def normalised(values: Tensor) -> Tensor:
+    """Divide by the mean magnitude. The papers print the L1 norm, which gives the same signs."""
+    return divide(values, image_mean(values.abs()))
+
+
+def beside(like: Tensor, array: np.ndarray) -> Tensor:
+    """A host array on the device of `like`, and in its dtype if it holds floats."""
+    values = torch.from_numpy(array)
+    return (values.to(like.dtype) if values.is_floating_point() else values).to(
+        like.device, non_blocking=True
+    )
 
 
 def to_levels(images: Tensor) -> Tensor:

@@ -1,18 +1,19 @@
 """Reading an image as a viewer shows it, and saving one without loss."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal, Protocol
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from spillover.core.errors import SpilloverError, first_line, require, unknown
 from spillover.core.files import replacing
-from spillover.core.tensors import to_levels
 
 PHOTOS = Path(__file__).parent / "photos"
 SUFFIXES = (
@@ -32,6 +33,14 @@ SUFFIXES = (
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 4096
 _CROP_FRACTION = 0.875
+# One side, or the height and the width.
+Size = int | tuple[int, int]
+
+
+class Stored(Protocol):
+    """An image file, or something that opens like one."""
+
+    def open(self, mode: Literal["rb"]) -> IO[bytes]: ...
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class Framing:
     def shape(self) -> tuple[int, int, int]:
         return self.channels, *self.size
 
-    def read(self, path: Path) -> Tensor:
+    def read(self, path: Stored) -> Tensor:
         picture = open_picture(path).convert("L" if self.channels == 1 else "RGB")
         height, width = self.size
         if picture.size != (width, height):
@@ -63,22 +72,45 @@ class Framing:
                 left, top = (picture.width - scale * width) / 2, (picture.height - scale * height) / 2
                 box = (left, top, picture.width - left, picture.height - top)
             picture = picture.resize((width, height), Image.Resampling.BILINEAR, box)
-        return _to_tensor(picture)
+        return to_tensor(picture)
 
-    def read_all(self, paths: Sequence[Path]) -> Tensor:
+    def read_all(self, paths: Sequence[Stored]) -> Tensor:
         return torch.stack([self.read(path) for path in paths])
 
 
-def open_picture(path: Path, content: IO[bytes] | None = None) -> Image.Image:
-    """An upright, opaque, 8-bit picture."""
+@contextmanager
+def _opened(path: Stored) -> Iterator[tuple[Image.Image, IO[bytes]]]:
     try:
-        with Image.open(content or path) as stored:
-            require(stored.width * stored.height <= MAX_PIXELS, f"more than {MAX_PIXELS:,} pixels")
-            picture = ImageOps.exif_transpose(stored)
-        require(picture.mode != "F", "floating-point pixels have no fixed range")
+        with path.open("rb") as content, Image.open(content) as picture:
+            require(picture.width * picture.height <= MAX_PIXELS, f"more than {MAX_PIXELS:,} pixels")
+            require(picture.mode != "F", "floating-point pixels have no fixed range")
+            yield picture, content
+    except UnidentifiedImageError:
+        raise SpilloverError(f"{path} is not an image.") from None
+    except MemoryError:
+        raise
     except Exception as error:
-        reason = str(error) if isinstance(error, SpilloverError) else first_line(error)
-        raise SpilloverError(f"{path} cannot be read as an image ({reason}).") from error
+        reason = str(error) if isinstance(error, SpilloverError) else getattr(error, "strerror", None)
+        raise SpilloverError(f"{path} cannot be read as an image ({reason or first_line(error)}).") from error
+
+
+def verify(path: Stored) -> bytes:
+    """Raise unless the whole file decodes, and return its hash."""
+    with _opened(path) as (picture, content):
+        picture.draft(None, (1, 1))  # A JPEG then decodes at an eighth of its size.
+        picture.load()
+        content.seek(0)
+        return hashlib.sha256(content.read()).digest()
+
+
+def open_picture(path: Stored) -> Image.Image:
+    with _opened(path) as (picture, _):
+        return as_viewed(picture)
+
+
+def as_viewed(picture: Image.Image) -> Image.Image:
+    """Upright, opaque and in 8 bits."""
+    picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith("I"):
         return Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
     if picture.has_transparency_data:
@@ -88,20 +120,22 @@ def open_picture(path: Path, content: IO[bytes] | None = None) -> Image.Image:
     return picture
 
 
-def _to_tensor(picture: Image.Image) -> Tensor:
+def to_tensor(picture: Image.Image) -> Tensor:
     # NumPy converts without torch's thread pool, which a reader thread would fight the model for.
     return torch.from_numpy(
         np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1).astype(np.float32, order="C") / 255
     )
 
 
-def save_image(image: Tensor, path: Path) -> None:
-    """Write 8-bit levels, or round [0, 1] values to them."""
-    pixels = (image if image.dtype == torch.uint8 else to_levels(image)).permute(1, 2, 0).squeeze(2).numpy()
+def to_picture(levels: Tensor) -> Image.Image:
+    return Image.fromarray(levels.permute(1, 2, 0).squeeze(2).numpy())
+
+
+def save_image(levels: Tensor, path: Path) -> None:
     with replacing(path) as scratch:
         # Adversarial noise barely compresses, so more effort would buy nothing.
-        Image.fromarray(pixels).save(scratch, "PNG", compress_level=1)
+        to_picture(levels).save(scratch, "PNG", compress_level=1)
 
 
-def bundled_photos(framing: Framing) -> Tensor:
-    return framing.read_all([PHOTOS / "cat.png", PHOTOS / "coffee.png"])
+def bundled_photos(framing: Framing, count: int = 4) -> Tensor:
+    return framing.read_all([PHOTOS / f"{name}.png" for name in ("cat", "coffee", "rocket", "clock")[:count]])

@@ -1,22 +1,34 @@
 """The run folder. Every file in it is written whole or not at all."""
 
 import csv
+import hashlib
 import io
 import json
+import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
-
 from spillover.core.errors import SpilloverError, first_line, require
-from spillover.core.files import check_format_version, require_writable, write_json, write_text
+from spillover.core.files import (
+    check_format_version,
+    exclusively,
+    remove_leftovers,
+    replacing,
+    require_writable,
+    write_json,
+    write_text,
+)
+from spillover.core.team import ALONE, Team
 
 FORMAT_VERSION = 1
 # A spreadsheet would run a cell that starts with one of these, so it gets a leading apostrophe.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_PNG_END = b"IEND\xaeB`\x82"
+_SUBFOLDERS = ("clean", "adversarial")
 
 
 class Sample(NamedTuple):
@@ -42,6 +54,31 @@ class Prediction(NamedTuple):
     adversarial_prediction: int
 
 
+class Chunks:
+    """One victim's predictions so far, so that an interrupted evaluation loses only its last few."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _file(self, rows: Sequence[int]) -> Path:
+        return self.folder / f"{rows[0]}-{rows[-1]}.json"
+
+    def read(self, rows: Sequence[int]) -> list[int]:
+        return json.loads(self._file(rows).read_bytes())
+
+    def has(self, rows: Sequence[int]) -> bool:
+        with suppress(OSError, ValueError):
+            return len(self.read(rows)) == len(rows)
+        return False
+
+    def write(self, rows: Sequence[int], predicted: list[int]) -> None:
+        with replacing(self._file(rows)) as scratch:
+            scratch.write_text(json.dumps(predicted))
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -49,6 +86,13 @@ class RunFolder:
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
+
+    def has_images(self, sample: Sample) -> bool:
+        """Both files are there to their last byte, which a machine that went down may have lost."""
+        return all(_is_whole(self.path / name) for name in (sample.clean, sample.adversarial))
+
+    def chunks(self, victim: object) -> Chunks:
+        return Chunks(self.path / f".scoring-{hashlib.sha256(repr(victim).encode()).hexdigest()[:16]}")
 
     def require_usable(self) -> None:
         """The folder is new, empty, or a run: nothing of the user's can be overwritten."""
@@ -58,13 +102,12 @@ class RunFolder:
             require(not foreign, f"{self.path} is not empty and is not a run folder. Choose a new folder.")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise SpilloverError(f"Another spillover command is working in {self.path}.") from None
-        with lock:
+    def locked(self, team: Team = ALONE) -> Iterator[None]:
+        for entry in (*(self.path / name for name in _SUBFOLDERS), *self.path.glob(".scoring-*")):
+            require(not entry.is_symlink(), f"{entry} is a link, and could lead outside the run.")
+        with exclusively(self.path / ".lock", self.path) if team.leads else nullcontext():
+            for name in ("", *_SUBFOLDERS) if team.leads else ():
+                remove_leftovers(self.path / name)
             yield
 
     def read_record(self) -> dict[str, Any]:
@@ -139,6 +182,13 @@ class RunFolder:
                 for cell in row
             )
         write_text(self.path / name, text.getvalue())
+
+
+def _is_whole(image: Path) -> bool:
+    with suppress(OSError), image.open("rb") as file:
+        file.seek(-len(_PNG_END), os.SEEK_END)
+        return file.read() == _PNG_END
+    return False
 
 
 def _rows(text: str) -> Iterator[dict[str, str]]:

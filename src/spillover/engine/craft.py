@@ -1,7 +1,9 @@
 """Craft adversarial images: prepare the surrogates once, then run the loop over batches."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import zip_longest
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,6 +14,7 @@ from spillover.core.errors import BrokenGradientError, require, some
 from spillover.core.streams import Streams
 from spillover.core.tensors import to_levels
 from spillover.data.tensors import Labels, checked_images, checked_labels
+from spillover.engine.fitting import fit
 from spillover.engine.loop import attack_batch, passes_per_member
 from spillover.engine.memory import Batching, keep_freed_memory
 from spillover.engine.network import Network
@@ -21,8 +24,17 @@ from spillover.graph.hardware import choose_device
 from spillover.models.classifier import Classifier, require_same_classes
 from spillover.models.loaders import Models, load_models
 
-# Each loaded model keeps its last prepared form, so a loop of `craft` calls prepares once.
-_prepared: WeakKeyDictionary[Classifier, tuple[object, Surrogate]] = WeakKeyDictionary()
+Value = TypeVar("Value")
+# Each loaded model keeps its graph and its last prepared form, so a loop of `craft` calls prepares once.
+_kept: WeakKeyDictionary[Classifier, dict[str, tuple[object, Any]]] = WeakKeyDictionary()
+
+
+def _remembered(classifier: Classifier, what: str, key: object, make: Callable[[], Value]) -> Value:
+    kept = _kept.setdefault(classifier, {})
+    if what not in kept or kept[what][0] != key:
+        kept.pop(what, None)
+        kept[what] = key, make()
+    return kept[what][1]
 
 
 class Crafter:
@@ -53,28 +65,31 @@ class Crafter:
             require_same_classes(classifier.name, profile.classes, self.classes)
         flops = sum(profile.flops for profile in profiles)
         self.batching = Batching(min(choose_batch_size(device, flops, batch_size), count))
-        passes = passes_per_member(attack, example) * count
+        passes = passes_per_member(attack, len(classifiers), shape[0]) * count
         self.gradients_per_image = 0
+        jobs = [Job(device, passes, profile.flops) for profile in profiles]
+        options: dict[str, Any] = {"precision": precision if passes else "fp32", "compile": compile}
 
-        def prepared(index: int) -> Surrogate:
-            classifier, plan = classifiers[index], plans[index] if plans else None
-            job = Job(device, passes, profiles[index].flops)
-            options: dict[str, Any] = {
-                "precision": precision if passes else "fp32",
-                "compile": compile,
-                "plan": plan,
-            }
-            key = (attack.refinements, job, tuple(shape), options, self.batching.size, classifier.checksum())
-            if classifier in classifiers[:index] or _prepared.get(classifier, (None,))[0] != key:
-                network = Network(classifier, shape, device)
-                _prepared[classifier] = (
-                    key,
-                    prepare(network, attack.refinements, job, batch_size=self.batching.size, **options),
-                )
-            return _prepared[classifier][1]
+        networks = [
+            _remembered(
+                each,
+                "network",
+                (tuple(shape), device, each.checksum()),
+                partial(Network, each, shape, device),
+            )
+            for each in classifiers
+        ]
 
+        def prepare_all() -> list[Surrogate]:
+            members = zip_longest(networks, fit(attack, networks), jobs, plans)
+            return [
+                prepare(network, bindings, job, batch_size=self.batching.size, plan=plan, **options)
+                for network, bindings, job, plan in members
+            ]
+
+        key = (attack.refinements, attack.loss, networks, jobs, options, plans)
         self.surrogates = self.batching.attempt(
-            lambda: [prepared(index) for index in range(len(classifiers))]
+            lambda: _remembered(classifiers[0], "surrogates", (key, self.batching.size), prepare_all)
         )
 
     def __call__(self, clean: Tensor, labels: Tensor, names: Sequence[str]) -> Tensor:
@@ -95,7 +110,8 @@ class Crafter:
             clean, labels = clean[rows], labels[rows]
         streams = Streams.for_images(clean, self.seed, self.device)
         clean = clean.to(self.device, self.dtype).contiguous(memory_format=torch.channels_last)
-        outcome = attack_batch(self.attack, self.surrogates, clean, labels.to(self.device), streams)
+        pool = self.surrogates[0].network.pool
+        outcome = attack_batch(self.attack, self.surrogates, clean, labels.to(self.device), streams, pool)
         self.gradients_per_image = outcome.gradients_per_image
         _refuse(outcome.broken[:count], names, "The surrogate's gradient was NaN, infinite or all zero for")
         adversarial = self.attack.budget.to_grid(outcome.adversarial, clean)[:count]

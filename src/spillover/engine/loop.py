@@ -1,18 +1,20 @@
 """The one attack loop. Every method is a set of parts handed to it."""
 
 from collections.abc import Callable, Sequence
-from itertools import product
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from spillover.core.attack import Attack, Batch
+from spillover.core.attack import MAX_GRADIENTS, Attack, Batch, Pool
+from spillover.core.errors import require
+from spillover.core.rules import Rule
+from spillover.core.sites import Site
 from spillover.core.streams import Streams
-from spillover.core.tensors import image_axes
-
-# Logits of some images, given their streams and what the surrogate's rules carried from their last pass.
-Member = Callable[[Tensor, Streams, list[Tensor | None]], Tensor]
+from spillover.engine.gradients import Gradients
+from spillover.engine.member import NO_CUES, Carried, Cues, Member
+from spillover.parts.losses import CrossEntropy
 
 
 class Outcome(NamedTuple):
@@ -23,71 +25,54 @@ class Outcome(NamedTuple):
     gradients_per_image: int
 
 
-class _Gradients:
-    """The gradient of the attack's loss for one batch, averaged over the transforms' copies."""
-
-    def __init__(self, attack: Attack, members: Sequence[Member], batch: Batch) -> None:
-        self.attack, self.members, self.batch = attack, members, batch
-        self.copies = list(product(*(range(transform.copies) for transform in attack.transforms)))
-        self.carried: dict[tuple[int, ...], list[list[Tensor | None]]] = {
-            copy: [[] for _ in members] for copy in self.copies
-        }
-        self.broken = torch.zeros(len(batch.clean), dtype=torch.bool, device=batch.clean.device)
-        self.count = 0
-
-    def __call__(self, images: Tensor) -> Tensor:
-        gradient = self._of_copy(images, self.copies[0])
-        for copy in self.copies[1:]:
-            gradient = gradient + self._of_copy(images, copy)
-        largest = gradient.abs().amax(image_axes(gradient))
-        self.broken |= ~largest.isfinite() | (largest == 0)
-        return gradient / len(self.copies)
-
-    @torch.enable_grad()
-    def _of_copy(self, images: Tensor, copy: tuple[int, ...]) -> Tensor:
-        view = images = images.detach().requires_grad_()
-        for transform, index in zip(self.attack.transforms, copy, strict=True):
-            view = transform(view, index, self.batch)
-        members = [self._counted(*pair) for pair in zip(self.members, self.carried[copy], strict=True)]
-        loss = self.attack.loss(self.attack.ensemble(members, view), self.batch.labels).sum()
-        if not loss.requires_grad:
-            return torch.zeros_like(images)
-        return torch.autograd.grad(-loss if self.attack.targeted else loss, images, materialize_grads=True)[0]
-
-    def _counted(self, member: Member, carried: list[Tensor | None]) -> Callable[[Tensor], Tensor]:
-        def logits(images: Tensor) -> Tensor:
-            self.count += 1
-            return member(images, self.batch.streams, carried)
-
-        return logits
-
-
 def attack_batch(
-    attack: Attack, members: Sequence[Member], clean: Tensor, labels: Tensor, streams: Streams
+    attack: Attack,
+    members: Sequence[Member],
+    clean: Tensor,
+    labels: Tensor,
+    streams: Streams,
+    pool: Callable[[], Pool],
 ) -> Outcome:
-    """Nothing in here waits for the device: faults are collected and looked at afterwards."""
-    budget = attack.budget
-    batch = Batch(clean, labels, streams, budget, attack.resolved_step_size)
-    gradients = _Gradients(attack, members, batch)
+    """No step waits for the device: faults are collected and looked at afterwards."""
+    budget, size = attack.budget, attack.resolved_step_size
     images = budget.project(clean + budget.sample(clean, streams), clean) if attack.random_start else clean
+    batch = Batch(
+        clean=clean, current=images, labels=labels, streams=streams, budget=budget, step_size=size, pool=pool
+    )
+    gradients = Gradients(attack, members, batch)
     estimator_state = None
     update_states: list[Any] = [None] * len(attack.updates)
-    for _ in range(attack.steps):
+    for step in range(1, attack.steps + 1):
+        chain = tuple(zip(attack.updates, update_states, strict=True))
+        gradients.batch = batch = replace(
+            batch, current=images, is_last_step=step == attack.steps, update_states=chain
+        )
         direction, estimator_state = attack.estimator(gradients, images, estimator_state, batch)
-        for index, update in enumerate(attack.updates):
-            direction, update_states[index] = update(direction, update_states[index], batch)
-        images = budget.project(images.add(direction, alpha=batch.step_size), clean)
-    return Outcome(images, gradients.broken | images.isnan().flatten(1).any(1), gradients.count)
+        for index, (update, state) in enumerate(chain):
+            direction, update_states[index] = update(direction, state, batch)
+        images = budget.project(images.add(direction, alpha=size), clean)
+    outcome = Outcome(images, gradients.broken | images.isnan().flatten(1).any(1), gradients.count)
+    gradients.close()
+    return outcome
 
 
-def passes_per_member(attack: Attack, like: Tensor) -> int:
-    """Count an attack's gradients by running it on a thumbnail, against a stand-in that costs nothing."""
-    clean = torch.full((1, like.shape[1], 16, 16), 0.5)
-    streams = Streams.for_images(clean, 0, clean.device)
+class _StandIn:
+    rules: Sequence[tuple[Site, Rule]] = ()
+    dtype = torch.float32
 
-    def stand_in(images: Tensor, streams: Streams, carried: list[Tensor | None]) -> Tensor:
+    def __call__(self, images: Tensor, streams: Streams, carried: Carried, cues: Cues = NO_CUES) -> Tensor:
         return images.flatten(1)
 
-    return attack_batch(
-        attack, [stand_in], clean, torch.zeros(1, dtype=torch.long), streams
-    ).gradients_per_image
+
+def passes_per_member(attack: Attack, members: int, channels: int) -> float:
+    """About how long a job is: two steps on a thumbnail, against stand-ins that cost nothing."""
+    clean, labels = torch.full((1, channels, 16, 16), 0.5), torch.zeros(1, dtype=torch.long)
+    streams = Streams.for_images(clean, 0, clean.device)
+    short = replace(attack, steps=min(attack.steps, 2), loss=CrossEntropy(), transforms=())
+    outcome = attack_batch(short, [_StandIn()] * members, clean, labels, streams, lambda: Pool(clean, labels))
+    passes = outcome.gradients_per_image * attack.copies * attack.steps / short.steps / members
+    require(
+        passes <= MAX_GRADIENTS,
+        f"This attack takes about {passes:,.0f} gradients per image; the limit is {MAX_GRADIENTS:,}.",
+    )
+    return passes

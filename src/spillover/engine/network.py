@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from spillover.core.rules import Rule
+from spillover.core.attack import Pool
+from spillover.core.rules import Rule, State
 from spillover.core.sites import Site, SiteMap
 from spillover.data.images import Framing, bundled_photos
 from spillover.engine.memory import is_out_of_memory
@@ -23,10 +24,21 @@ class Network:
     """A frozen copy of a classifier on its device, for images of one shape. It is captured on first need."""
 
     def __init__(self, classifier: Classifier, shape: Sequence[int], device: torch.device) -> None:
+        self.profile = classifier.profile(torch.empty(0, *shape, device=device))
         self.classifier, self.device, self.dtype = classifier.frozen(device), device, classifier.dtype
         # Checks use fixed photographs, so that no choice depends on which images a job holds.
-        self.photos = bundled_photos(Framing((shape[1], shape[2]), shape[0])).to(device, self.dtype)
-        self.profile = self.classifier.profile(self.photos)
+        self._framing = Framing((shape[1], shape[2]), shape[0])
+        self.photos = bundled_photos(self._framing, 2).to(device, self.dtype)
+        self._pool: Pool | None = None
+
+    @torch.no_grad()
+    def pool(self) -> Pool:
+        """The bundled photographs and their mirror images. Partners from a batch would couple its images."""
+        if self._pool is None:
+            photos = bundled_photos(self._framing).to(self.photos)
+            labels = self.classifier(photos).argmax(1)
+            self._pool = Pool(torch.cat([photos, photos.flip(3)]), labels.repeat(2))
+        return self._pool
 
     @cached_property
     def graph(self) -> Graph:
@@ -44,7 +56,7 @@ class Network:
         return rewrite(self.graph, self._found[1] if rules else {}, rules)
 
     def logits(
-        self, forward: Forward, images: Tensor, dtype: torch.dtype, states: Sequence[Tensor] = ()
+        self, forward: Forward, images: Tensor, dtype: torch.dtype, states: Sequence[State] = ()
     ) -> tuple[Tensor, list[Tensor | None]]:
         """Run one of this network's faster forms, between its own preprocessing and its own logits."""
         inputs = self.classifier.preprocess(images).to(dtype, memory_format=torch.channels_last)

@@ -1,6 +1,6 @@
 """Predictions in full precision, by the fastest route that the job repays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,6 +14,8 @@ from spillover.engine.plan import Job, Plan, choose_batch_size, lowering
 from spillover.graph.precision import lower
 from spillover.graph.program import Program
 from spillover.models.classifier import Classifier
+
+Defend = Callable[[Tensor], Tensor]
 
 # Capture speeds up a prediction in fp32 far less than a gradient in low precision.
 _GAIN_OF_A_PREDICTION = 0.15
@@ -40,15 +42,18 @@ class Predictor:
                 how = lowering(Plan(captured=True), network.graph, device, network.dtype)
                 self._forward = Program(lower(network.graph, replace(how, backward=False)))
 
-    def __call__(self, images: Tensor) -> Tensor:
-        return torch.cat(list(self.batching.over(len(images), lambda rows: self._batch(images[rows]))))
+    def __call__(self, images: Tensor, defend: Defend | None = None) -> Tensor:
+        return torch.cat(
+            list(self.batching.over(len(images), lambda rows: self._batch(images[rows], defend)))
+        )
 
     @torch.no_grad()
-    def _batch(self, images: Tensor) -> Tensor:
+    def _batch(self, images: Tensor, defend: Defend | None) -> Tensor:
         network = self.network
+        images = images.to(network.device, network.dtype)
         # By default cuDNN rounds fp32 convolutions to TF32.
         with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
-            logits, _ = network.logits(self._forward, images.to(network.device, network.dtype), network.dtype)
+            logits, _ = network.logits(self._forward, defend(images) if defend else images, network.dtype)
         require(
             not logits.isnan().any(), f"{network.classifier.name} gave NaN outputs, so it cannot be scored."
         )

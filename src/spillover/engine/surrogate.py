@@ -3,15 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from spillover.core.errors import CaptureError, SpilloverError, first_line
-from spillover.core.rules import Binding, Pass, Refinement, Rule
+from spillover.core.rules import Binding, Pass, Rule
 from spillover.core.sites import Site
 from spillover.core.streams import Streams
+from spillover.engine.member import NO_CUES, Carried, Cues
 from spillover.engine.memory import is_out_of_memory
 from spillover.engine.network import Network
 from spillover.engine.plan import Job, Plan, candidates, lowering
@@ -34,7 +36,7 @@ class Surrogate:
         self.network, self.rules, self.plan = network, rules, plan
         self.cosine: float | None = None
         self.notes: list[str] = []
-        self.bindings: list[Binding] = []
+        self.bindings: Sequence[Binding] = ()
         self.forward: Forward
         if not plan.captured:
             self.dtype = torch.bfloat16 if plan.precision == "bf16" else network.dtype
@@ -47,21 +49,22 @@ class Surrogate:
         if plan.compiled and network.device.type == "cuda":
             self.forward = Replayed(self.forward)
 
-    def __call__(self, images: Tensor, streams: Streams, carried: list[Tensor | None]) -> Tensor:
-        this = Pass(streams, self.dtype)
-        before = carried or [None] * len(self.rules)
-        states = [rule.state(site, last, this) for (site, rule), last in zip(self.rules, before, strict=True)]
+    def __call__(self, images: Tensor, streams: Streams, carried: Carried, cues: Cues = NO_CUES) -> Tensor:
+        states = [
+            rule.state(site, last, Pass(streams, self.dtype, cues.dials.get(type(rule)), *seen, cues.fooled))
+            for (site, rule), last, *seen in zip_longest(self.rules, carried, cues.clean, cues.pool)
+        ]
         logits, carried[:] = self.network.logits(self.forward, images, self.dtype, states)
         return logits
 
     def describe(self) -> dict[str, Any]:
-        refinements = [dict(binding.settings) for binding in self.bindings]
+        refinements = [dict(binding.settings) for binding in self.bindings if binding.rules]
         return {"plan": asdict(self.plan), "gradient_cosine": self.cosine, "refinements": refinements}
 
 
 def prepare(
     network: Network,
-    refinements: Sequence[Refinement],
+    bindings: Sequence[Binding],
     job: Job,
     *,
     precision: str,
@@ -70,12 +73,6 @@ def prepare(
     plan: Plan | None = None,
 ) -> Surrogate:
     """The fastest form whose gradient agrees with the plain one. A `plan` that was recorded goes first."""
-    try:
-        bindings = [refinement.bind(network.sites) for refinement in refinements]
-    except CaptureError as error:
-        raise CaptureError(
-            f"{error} Attacks that edit the model need the graph; others, such as mi, do not."
-        ) from error
     rules = [pair for binding in bindings for pair in binding.rules]
     notes = [binding.note for binding in bindings if binding.note]
     if plan and plan.precision == "int8" and not abilities(network.device).exact_int8:

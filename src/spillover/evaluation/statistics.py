@@ -8,7 +8,7 @@ from torch import Tensor
 _Z_95 = 1.959963984540054
 
 
-def wilson(hits: int, trials: int) -> tuple[float, float]:
+def wilson(hits: float, trials: float) -> tuple[float, float]:
     """The 95% Wilson score interval."""
     centre = hits + _Z_95**2 / 2
     spread = _Z_95 * math.sqrt(hits * (trials - hits) / trials + _Z_95**2 / 4)

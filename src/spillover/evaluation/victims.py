@@ -1,11 +1,14 @@
 """Score a victim, always in full precision."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from spillover.core.errors import require
 from spillover.data.tensors import Labels, checked_images, checked_labels
 from spillover.engine.predictor import Predictor
+from spillover.evaluation import defenses
 from spillover.evaluation.statistics import Score
 from spillover.graph.hardware import choose_device
 from spillover.models.loaders import ModelLike, load_model
@@ -18,10 +21,16 @@ def evaluate(
     labels: Labels,
     *,
     targets: Labels | None = None,
+    defense: str | defenses.Defense | None = None,
+    seed: int = 0,
     batch_size: int | None = None,
     device: str | torch.device = "auto",
 ) -> Score:
-    """How often `adversarial` fools `victim` on the images that it gets right when clean."""
+    """How often `adversarial` fools `victim` on the images that it gets right when clean.
+
+    A `defense` stands in front of the victim for the clean images too. `seed` seeds a random one.
+    """
+    defend = None if defense is None else partial(defenses.defense(defense), seed=seed)
     images, adversarial = checked_images(images), checked_images(adversarial, "adversarial")
     require(
         images.shape == adversarial.shape,
@@ -33,4 +42,4 @@ def evaluate(
     )
     truth = checked_labels(labels, count, predict.classes)
     goals = None if targets is None else checked_labels(targets, count, predict.classes, "targets")
-    return Score.of(predict(images), predict(adversarial), truth, goals)
+    return Score.of(predict(images, defend), predict(adversarial, defend), truth, goals)

@@ -6,18 +6,21 @@ from torch.fx import Node
 
 from spillover.graph.nodes import arguments
 
+FUSED_ATTENTION = "scaled_dot_product_attention"
 
-def unfuse(node: Node) -> Node:
-    """Split a fused attention node in two, and return the node that computes the map."""
+
+def unfuse(node: Node) -> tuple[Node, Node]:
+    """Split a fused attention node, and return the nodes that compute the scores and the map."""
     given = arguments(node)
     with node.graph.inserting_before(node):
         inputs = tuple(given[name] for name in ("query", "key", "attn_mask", "is_causal", "scale"))
-        attention = node.graph.call_function(attention_map, inputs)
+        scores = node.graph.call_function(attention_scores, inputs)
+        attention = node.graph.call_function(torch.softmax, (scores, -1))
     node.target, node.args, node.kwargs = attend, (attention, given["value"]), {}
-    return attention
+    return scores, attention
 
 
-def attention_map(
+def attention_scores(
     query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensor:
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ _for_heads(key, query).mT
@@ -25,7 +28,7 @@ def attention_map(
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    return scores.softmax(-1)
+    return scores
 
 
 def attend(attention: Tensor, value: Tensor) -> Tensor:

@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-Forward = Callable[[Tensor, Sequence[Tensor]], tuple[Tensor, list[Tensor | None]]]
+from spillover.core.rules import State
+
+Forward = Callable[[Tensor, Sequence[State]], tuple[Tensor, list[Tensor | None]]]
 
 
 class Replayed:
@@ -14,21 +17,27 @@ class Replayed:
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
         self._recordings: dict[int, Callable[..., tuple[Tensor, ...]]] = {}
-        self._carries: list[bool] = []
+        # For each rule, None if it carries nothing, or else whether its value has a gradient.
+        self._carries: list[bool | None] = []
 
-    def _flat(self, images: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+    def _flat(self, images: Tensor, *states: State) -> tuple[Tensor, ...]:
         outputs, carried = self._forward(images, states)
-        self._carries = [value is not None for value in carried]
+        self._carries = [None if value is None else value.requires_grad for value in carried]
         return outputs, *(value for value in carried if value is not None)
 
-    def __call__(self, images: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor | None]]:
+    def __call__(self, images: Tensor, states: Sequence[State]) -> tuple[Tensor, list[Tensor | None]]:
         if len(images) not in self._recordings:
-            buffers = (images.detach().clone().requires_grad_(), *(state.clone() for state in states))
+            buffers = (images.detach().clone().requires_grad_(), *tree_map(_buffer, tuple(states)))
             with torch.cuda.device(images.device):
                 recorded = torch.cuda.make_graphed_callables(self._flat, buffers, allow_unused_input=True)
             self._recordings[len(images)] = recorded  # type: ignore[assignment]
         outputs, *carried = self._recordings[len(images)](images, *states)
         # The next replay overwrites these buffers.
         return outputs.clone(), [
-            carried.pop(0).detach().clone() if carries else None for carries in self._carries
+            None if live is None else (carried.pop(0) if live else carried.pop(0).detach()).clone()
+            for live in self._carries
         ]
+
+
+def _buffer(like: Tensor) -> Tensor:
+    return like.detach().clone().requires_grad_(like.requires_grad)

@@ -34,11 +34,15 @@ class Abilities(NamedTuple):
     fast_int8: bool = False
 
 
-def choose_device(name: str | torch.device = "auto", images: torch.Tensor | None = None) -> torch.device:
+def choose_device(
+    name: str | torch.device = "auto", images: torch.Tensor | None = None, local_rank: int | None = None
+) -> torch.device:
     if name == "auto" and images is not None and not images.is_cpu:
         return images.device
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if name == "cuda" and local_rank is not None and torch.cuda.is_available():
+        name = f"cuda:{local_rank % torch.cuda.device_count()}"
     try:
         return torch.empty(0, device=name).device
     except Exception as error:

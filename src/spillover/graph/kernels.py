@@ -109,7 +109,8 @@ class Int8Kernel:
 
     def __call__(self, values: Tensor, bias: Tensor | None = None) -> Tensor:
         # All in one dtype, since mixing them costs a copy. 126 leaves room for bf16's rounding.
-        gain = 126 / values.abs().amax(self.axes, keepdim=True).clamp(min=1e-35)
+        largest = values.amax(self.axes, keepdim=True).maximum(-values.amin(self.axes, keepdim=True))
+        gain = 126 / largest.clamp(min=1e-35)
         levels = (values * gain).round_().add_(_SHIFT).to(torch.uint8)
         result = self.kernel(levels, self.unshift, values.dtype)
         return result.div_(gain) if bias is None else torch.addcdiv(bias, result, gain)

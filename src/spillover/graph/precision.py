@@ -10,7 +10,7 @@ from torch.fx.node import map_aggregate
 
 from spillover.core.sites import Window
 from spillover.graph import fast_layers
-from spillover.graph.attention import unfuse
+from spillover.graph.attention import FUSED_ATTENTION, unfuse
 from spillover.graph.kernels import Int8Kernel, Kernel
 from spillover.graph.layers import Layer
 from spillover.graph.nodes import (
@@ -21,7 +21,6 @@ from spillover.graph.nodes import (
     shape_for_one_image,
     value_of,
 )
-from spillover.graph.sites import FUSED_ATTENTION
 
 aten = torch.ops.aten
 

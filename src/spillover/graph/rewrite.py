@@ -1,52 +1,65 @@
 """Put rules into a copy of a captured graph."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from operator import getitem
-from typing import Any
 
-import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
-from spillover.core.rules import BackwardRule, Flow, ForwardRule, Rule
+from spillover.core.errors import require
+from spillover.core.rules import ForwardRule, Rule, TwinRule
 from spillover.core.sites import Kind, Site
-from spillover.graph.attention import unfuse
+from spillover.graph.attention import FUSED_ATTENTION, unfuse
+from spillover.graph.dataflow import image_share
+from spillover.graph.junctions import (
+    Layout,
+    apply_rule,
+    enter_operator,
+    fork,
+    leave_operator,
+    reroute_value,
+    same,
+)
 from spillover.graph.layers import run_layer
-from spillover.graph.nodes import add_constant, batch_axis, copy_graph, operator_name
-from spillover.graph.sites import FUSED_ATTENTION
+from spillover.graph.nodes import add_constant, batch_axis, copy_graph, image_dependent, operator_name
 
 _OPERATORS = (Kind.CONV, Kind.LINEAR, Kind.ACTIVATION, Kind.MAX_POOL)
+_IN_ATTENTION = (Kind.ATTENTION_SCORES, Kind.ATTENTION_MAP)
 
 
 def rewrite(captured: Graph, nodes: Mapping[Site, Node], rules: Sequence[tuple[Site, Rule]]) -> Graph:
     """A graph of `(images, *states) -> (outputs, carried)`, with one state and one carried value per rule."""
-    graph, twins = copy_graph(captured)
+    graph, copies = copy_graph(captured)
     with graph.inserting_before(next(iter(graph.nodes))):
         images = graph.placeholder("images")
         states = [graph.placeholder(f"state_{index}") for index in range(len(rules))]
-    traced_images = twins[captured.find_nodes(op="placeholder")[0]]
+    traced_images = copies[captured.find_nodes(op="placeholder")[0]]
     images.meta = traced_images.meta
     traced_images.replace_all_uses_with(images)
     graph.erase_node(traced_images)
 
+    # Twins are copied before any edit, so that they hold none.
+    twins = {
+        site: _twin([copies[node] for node in nodes[site].meta["inside"]], site, rule)
+        for site, rule in rules
+        if isinstance(rule, TwinRule)
+    }
     by_site: dict[Site, list[int]] = {}
     for index, (site, _) in enumerate(rules):
         by_site.setdefault(site, []).append(index)
+    places = _places({site: copies[nodes[site]] for site in by_site})
     carried: list[Node | None] = [None] * len(rules)
     # Edits stack after one another where sites share a node. Operators go first, to stay innermost.
     latest: dict[Node, Node] = {}
     for site, indices in sorted(by_site.items(), key=lambda item: item[0].kind not in _OPERATORS):
-        node = twins[nodes[site]]
-        layout = _Layout(batch_axis(node) or 0, len(site.shape) == node.meta["val"].ndim, site.shape)
-        if site.kind is Kind.ATTENTION_MAP and operator_name(node) == FUSED_ATTENTION:
-            node = unfuse(node)
+        node, layout = places[site]
         value = latest.get(node, node)
-        if backward := [index for index in indices if not isinstance(rules[index][1], ForwardRule)]:
+        if site in twins:
+            value = _join(value, twins[site])
+        if backward := [index for index in indices if hasattr(rules[index][1], "backward")]:
             chain = tuple(rules[index][1] for index in backward), tuple(states[index] for index in backward)
             value = _reroute(value, site.kind in _OPERATORS, layout, *chain)
         for index in indices:
-            if index not in backward:
+            if isinstance(rules[index][1], ForwardRule):
                 value, carried[index] = _edit(value, layout, rules[index][1], states[index])
         latest[node] = value
     output = graph.output_node()
@@ -54,24 +67,61 @@ def rewrite(captured: Graph, nodes: Mapping[Site, Node], rules: Sequence[tuple[S
     return graph
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """Shows rules the batch as the first axis, wherever the model keeps it."""
-
-    axis: int
-    several_rows: bool
-    shape: tuple[int, ...]
-
-    def by_image(self, values: Tensor) -> Tensor:
-        values = values.movedim(self.axis, 0) if self.axis else values
-        return values.unflatten(0, (-1, self.shape[0])) if self.several_rows else values
-
-    def restore(self, values: Tensor) -> Tensor:
-        values = values.flatten(0, 1) if self.several_rows else values
-        return values.movedim(0, self.axis) if self.axis else values
+def _layout(node: Node, shape: tuple[int, ...]) -> Layout:
+    return Layout(batch_axis(node) or 0, len(shape) == node.meta["val"].ndim, shape)
 
 
-def _edit(value: Node, layout: _Layout, rule: Rule, state: Node) -> tuple[Node, Node]:
+def _places(nodes: Mapping[Site, Node]) -> dict[Site, tuple[Node, Layout]]:
+    """A node for each site, made where the site lies inside fused attention or is one use of a value."""
+    places, unfused = {}, dict[Node, tuple[Node, Node]]()
+    for site, node in nodes.items():
+        layout = _layout(node, site.shape)
+        if site.operand is not None:
+            with node.graph.inserting_before(node):
+                alias = node.graph.call_function(same, (node.args[site.operand],))
+            node.update_arg(site.operand, alias)
+            node = alias
+        elif site.kind in _IN_ATTENTION and (node in unfused or operator_name(node) == FUSED_ATTENTION):
+            unfused[node] = unfused.get(node) or unfuse(node)
+            node = unfused[node][_IN_ATTENTION.index(site.kind)]
+        places[site] = node, layout
+    return places
+
+
+def _twin(inside: list[Node], site: Site, rule: TwinRule) -> Node:
+    """Copy a branch, with both versions fed from one fork, and return the copy's last node."""
+    graph = inside[0].graph
+    dependent = image_dependent(graph)
+
+    def entries() -> set[Node]:
+        return {source for node in inside for source in node.all_input_nodes} & dependent - set(inside)
+
+    if len(entries()) > 1:
+        inside = inside[1:]  # A dense layer begins by joining its inputs.
+    require(len(entries()) == 1, f"The branch in {site.module} has several inputs, so it cannot run twice.")
+    (entry,) = entries()
+    with graph.inserting_before(inside[0]):
+        constants = add_constant(graph, rule), add_constant(graph, _layout(entry, image_share(entry)))
+        both = graph.call_function(fork, (entry, *constants))
+        edited, true = (graph.call_function(getitem, (both, index)) for index in range(2))
+    copies = {entry: true}
+    with graph.inserting_before(inside[-1]):
+        for node in inside:
+            copies[node] = graph.node_copy(node, lambda source: copies.get(source, source))
+            node.replace_input_with(entry, edited)
+    return copies[inside[-1]]
+
+
+def _join(value: Node, twin: Node) -> Node:
+    users = list(value.users)
+    with value.graph.inserting_after(value):
+        joined = value.graph.call_function(leave_operator, (value, twin))
+    for user in users:
+        user.replace_input_with(value, joined)
+    return joined
+
+
+def _edit(value: Node, layout: Layout, rule: Rule, state: Node) -> tuple[Node, Node]:
     graph, users = value.graph, list(value.users)
     with graph.inserting_before(value.next):
         both = graph.call_function(
@@ -83,15 +133,8 @@ def _edit(value: Node, layout: _Layout, rule: Rule, state: Node) -> tuple[Node, 
     return edited, carried
 
 
-def apply_rule(
-    rule: ForwardRule, layout: _Layout, value: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    edited, carried = rule.forward(layout.by_image(value), state)
-    return layout.restore(edited), carried
-
-
 def _reroute(
-    node: Node, is_operator: bool, layout: _Layout, rules: tuple[Rule, ...], states: tuple[Node, ...]
+    node: Node, is_operator: bool, layout: Layout, rules: tuple[Rule, ...], states: tuple[Node, ...]
 ) -> Node:
     graph, users = node.graph, list(node.users)
     with graph.inserting_before(node if is_operator else node.next):
@@ -109,75 +152,3 @@ def _reroute(
     for user in users:
         user.replace_input_with(node, result)
     return result
-
-
-def _chain(
-    value: Tensor, rules: Sequence[BackwardRule], layout: _Layout, states: Sequence[Tensor]
-) -> Callable[[Tensor, Tensor], Tensor]:
-    # The states reach the backward pass by closure, unseen by autograd. So the forward pass stays free of
-    # them: a search can differentiate the backward pass alone, or replay it with other weights.
-    seen = layout.by_image(value.detach())
-
-    def backward(input_gradient: Tensor, output_gradient: Tensor) -> Tensor:
-        gradient = layout.by_image(input_gradient)
-        for rule, state in zip(rules, states, strict=True):
-            gradient = rule.backward(Flow(seen, layout.by_image(output_gradient), gradient), state).to(
-                seen.dtype
-            )
-        return layout.restore(gradient)
-
-    return backward
-
-
-def reroute_value(
-    value: Tensor, rules: Sequence[BackwardRule], layout: _Layout, states: Sequence[Tensor]
-) -> Tensor:
-    return _Reroute.apply(value, _chain(value, rules, layout, states))
-
-
-def enter_operator(
-    value: Tensor, rules: Sequence[BackwardRule], layout: _Layout, states: Sequence[Tensor]
-) -> tuple[Tensor, Tensor]:
-    images = layout.by_image(value).shape[0]
-    return _Enter.apply(value, _chain(value, rules, layout, states), images, layout)
-
-
-def leave_operator(value: Tensor, tap: Tensor) -> Tensor:
-    return _Leave.apply(value, tap)
-
-
-class _Reroute(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, value: Tensor, backward: Any) -> Tensor:
-        context.edit = backward
-        return value.view_as(value)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.edit(gradient, gradient), None
-
-
-class _Enter(torch.autograd.Function):
-    """Stands before an operator. Its second output, the tap, is a placeholder shaped like the operator's
-    output. `_Leave` sends the output gradient down it, so the gradients of both ends meet here."""
-
-    @staticmethod
-    def forward(
-        context: Any, value: Tensor, backward: Any, images: int, layout: _Layout
-    ) -> tuple[Tensor, Tensor]:
-        context.edit = backward
-        return value.view_as(value), layout.restore(value.new_zeros(()).expand(images, *layout.shape))
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor, tapped: Tensor) -> tuple[Tensor | None, ...]:
-        return context.edit(gradient, tapped), None, None, None
-
-
-class _Leave(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, value: Tensor, tap: Tensor) -> Tensor:
-        return value.view_as(value)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, gradient

@@ -1,17 +1,34 @@
 """From a spec to an Attack."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-from pydantic import ValidationError, validate_call
+from itertools import combinations, permutations, product
+from typing import Any, NamedTuple
 
 from spillover import parts
 from spillover.core.attack import Attack
 from spillover.core.budget import L2, Budget, LInf
 from spillover.core.errors import SpilloverError, require, unknown
-from spillover.methods.catalog import METHODS
-from spillover.methods.recipe import Recipe
+from spillover.core.rules import OnMembers
+from spillover.methods.options import call_with_options
+from spillover.methods.recipe import METHODS, Recipe
+from spillover.methods.registry import find_method
 from spillover.methods.spec import Value, parse_number, parse_spec
+
+_SLOTS = ("transforms", "refinements", "before_momentum", "after_sign")
+
+
+class _Named(NamedTuple):
+    """`members` is None where the spec does not say which surrogates the method is for."""
+
+    name: str
+    recipe: Recipe
+    members: tuple[int, ...] | None
+
+    def meets(self, other: "_Named") -> bool:
+        return (
+            self.members is None or other.members is None or not set(self.members).isdisjoint(other.members)
+        )
 
 
 def attack(
@@ -27,64 +44,94 @@ def attack(
 
     The defaults are FPR's protocol: L-infinity 16/255, 10 steps of eps / steps, and momentum 1.
     """
-    parsed = parse_spec(spec)
-    recipes = {name: _recipe(name, options) for name, options in parsed}
-    require(len(recipes) == len(parsed), f"'{spec}' names a method twice.")
-    settings = _settings(recipes)
+    methods = [_named(name, options) for name, options in parse_spec(spec)]
+    methods.sort(key=lambda method: list(METHODS).index(method.name))
+    _refuse_clashes(methods)
+    settings = _settings(methods)
+    slots = {
+        slot: tuple(part for method in methods for part in getattr(method.recipe, slot)) for slot in _SLOTS
+    }
     momentum = (parts.Momentum(settings["momentum"]),) if settings["momentum"] else ()
     built = Attack(
         name=spec,
         estimator=settings["estimator"],
-        updates=(parts.Normalize(), *momentum, parts.Steepest()),
+        updates=(
+            *slots["before_momentum"],
+            parts.Normalize(),
+            *momentum,
+            parts.Steepest(),
+            *slots["after_sign"],
+        ),
         loss=settings["loss"],
         ensemble=settings["ensemble"],
-        transforms=_gather(recipes, "transforms"),
-        refinements=_gather(recipes, "refinements"),
+        transforms=slots["transforms"],
+        refinements=tuple(
+            refinement if members is None else OnMembers(refinement, members)
+            for _, recipe, members in methods
+            for refinement in recipe.refinements
+        ),
         budget=_budget(norm, _number(eps, "eps")),
         steps=settings["steps"] if steps is None else steps,
         step_size=_number(step_size, "The step size"),
         random_start=settings["random_start"],
         targeted=targeted,
     )
-    if step_size is None and settings["reach"] != 1:
-        return replace(built, step_size=settings["reach"] * built.resolved_step_size)
-    return built
+    least = settings["least_step"] * built.budget.eps
+    return (
+        replace(built, step_size=least) if step_size is None and built.resolved_step_size < least else built
+    )
 
 
-def _recipe(name: str, options: dict[str, Value]) -> Recipe:
-    if name not in METHODS:
-        raise unknown("attack", name, METHODS)
-    known = METHODS[name].describe()["options"]
-    for option in options.keys() - known.keys():
-        raise unknown(f"option of {name}", option, known)
-    try:
-        return validate_call(METHODS[name].build)(**options)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        advice = "write a list, as in [0, 1]" if fault["type"] == "tuple_type" else fault["msg"].lower()
-        raise SpilloverError(
-            f"{name}'s option {fault['loc'][0]} cannot be '{fault['input']}': {advice}."
-        ) from None
+def _named(name: str, options: dict[str, Value]) -> _Named:
+    on = options.pop("on", None)
+    recipe = call_with_options(name, find_method(name).build, options)
+    if on is None:
+        return _Named(name, recipe, None)
+    require(recipe.refinements, f"{name} edits no model, so it cannot be put on one member of an ensemble.")
+    return _Named(
+        name, recipe, call_with_options(name, _members, {"on": [on] if isinstance(on, str) else on})
+    )
 
 
-def _settings(recipes: dict[str, Recipe]) -> dict[str, Any]:
+def _members(on: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(set(on)))
+
+
+def _refuse_clashes(methods: Sequence[_Named]) -> None:
+    for first, second in permutations(methods, 2):
+        require(not first.recipe.stands_alone, f"{first.name} uses no gradient, so it combines with nothing.")
+        if first.meets(second):
+            require(
+                first.name != second.name,
+                f"The spec names {first.name} twice. In an ensemble, place each with on=0, on=1.",
+            )
+            reason = first.recipe.refuses.get(second.name)
+            require(not reason, f"{first.name} and {second.name} do not combine: {reason}.")
+    for (first, second), slot in product(combinations(methods, 2), _SLOTS):
+        if slot != "refinements" or first.meets(second):
+            for one, other in product(getattr(first.recipe, slot), getattr(second.recipe, slot)):
+                require(
+                    type(one) is not type(other),
+                    f"{first.name} and {second.name} both hold {type(one).__name__}, which would act twice.",
+                )
+
+
+def _settings(methods: Sequence[_Named]) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "estimator": parts.PlainGradient(),
         "loss": parts.CrossEntropy(),
         "ensemble": parts.LogitMean(),
         "momentum": 1.0,
         "steps": 10,
-        "reach": 1.0,
+        "least_step": 0.0,
         "random_start": False,
     }
-    for recipe in recipes.values():
+    for name, recipe, _ in reversed(methods):
+        for key in {*recipe.fixes, *recipe.suggests} - settings.keys():
+            raise unknown(f"setting of {name}", key, settings)
         settings |= recipe.suggests
     fixed_by: dict[str, str] = {}
-    for name, recipe in recipes.items():
-        require(
-            len(recipes) == 1 or not recipe.stands_alone,
-            f"{name} uses no gradient, so it combines with nothing.",
-        )
+    for name, recipe, _ in methods:
         for key, value in recipe.fixes.items():
             earlier = fixed_by.setdefault(key, name)
             require(
@@ -93,17 +140,6 @@ def _settings(recipes: dict[str, Recipe]) -> dict[str, Any]:
             )
             settings[key] = value
     return settings
-
-
-def _gather(recipes: dict[str, Recipe], slot: str) -> tuple[Any, ...]:
-    owners: dict[type, str] = {}
-    for name, recipe in recipes.items():
-        for part in getattr(recipe, slot):
-            owner = owners.setdefault(type(part), name)
-            require(
-                owner == name, f"{owner} and {name} both hold {type(part).__name__}, which would act twice."
-            )
-    return tuple(part for recipe in recipes.values() for part in getattr(recipe, slot))
 
 
 def _number(value: float | str | None, what: str) -> float | None:

@@ -7,20 +7,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from spillover.core.errors import require
+
 if TYPE_CHECKING:
-    from spillover.core.attack import Transform
+    from spillover.core.attack import Transform, Update
     from spillover.core.rules import Refinement
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """Parts add up across a spec. A setting in `fixes` defines the method, so two values are a conflict;
-    one in `suggests` gives way to any other. `reach` is the length of all steps together, in budgets."""
+    one in `suggests` gives way. The settings are `estimator`, `loss`, `ensemble`, `momentum`, `steps`,
+    `random_start` and `least_step`, a share of the budget. `refuses` maps other methods to a reason."""
 
     transforms: tuple[Transform, ...] = ()
     refinements: tuple[Refinement, ...] = ()
+    before_momentum: tuple[Update, ...] = ()
+    after_sign: tuple[Update, ...] = ()
     fixes: Mapping[str, Any] = field(default_factory=dict)
     suggests: Mapping[str, Any] = field(default_factory=dict)
+    refuses: Mapping[str, str] = field(default_factory=dict)
     stands_alone: bool = False
 
 
@@ -30,6 +36,7 @@ class Method:
     build: Callable[..., Recipe]
     paper: str
     needs: str
+    gradients: int
 
     def describe(self) -> dict[str, Any]:
         options = inspect.signature(self.build).parameters.values()
@@ -38,7 +45,10 @@ class Method:
             "summary": (inspect.getdoc(self.build) or "").partition("\n")[0],
             "paper": self.paper,
             "needs": self.needs,
-            "options": {option.name: option.default for option in options},
+            "gradients": self.gradients,
+            "options": {
+                option.name: None if option.default is option.empty else option.default for option in options
+            },
         }
 
 
@@ -46,13 +56,18 @@ METHODS: dict[str, Method] = {}
 
 
 def method(
-    *, paper: str, needs: str = "any model"
+    *, paper: str = "", gradients: int = 10, needs: str = "any model"
 ) -> Callable[[Callable[..., Recipe]], Callable[..., Recipe]]:
-    """Register a function as a method. Its keyword arguments are the method's options."""
+    """Register a function as a method. Its keyword arguments are the method's options.
+
+    `gradients` is the cost per image at the defaults. It is only shown in lists: a run counts its own.
+    """
 
     def register(build: Callable[..., Recipe]) -> Callable[..., Recipe]:
-        name = build.__name__.replace("_", "-")
-        METHODS[name] = Method(name, build, paper, needs)
+        name = build.__name__.lower().replace("_", "-")
+        owner = METHODS[name].build.__module__ if name in METHODS else build.__module__
+        require(owner == build.__module__, f"{owner} already has a method named '{name}'.")
+        METHODS[name] = Method(name, build, paper, needs, gradients)
         return build
 
     return register

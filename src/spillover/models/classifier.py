@@ -56,11 +56,14 @@ class Classifier(nn.Module):
         size: Sequence[int] | int | None = None,
         channels: int | None = None,
         weights: str | None = None,
+        class_names: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         require((mean is None) == (std is None), "Give both mean and std, or neither.")
         self.body = Body(network)
         self.name, self.weights, self.channels = name, weights, channels
+        names = getattr(network, "class_names", None) if class_names is None else class_names
+        self.class_names = None if names is None else [str(name) for name in names]
         self.size = None if size is None else (size, size) if isinstance(size, int) else (size[0], size[-1])
         for key, values, default in (("mean", mean, 0), ("std", std, 1)):
             tensor = torch.as_tensor(default if values is None else values, dtype=torch.float64)
@@ -69,7 +72,8 @@ class Classifier(nn.Module):
         self._profiles: dict[torch.Size, Profile] = {}
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.to_logits(self.body(self.preprocess(images)), self.profile(images))
+        profile = self.profile(images)
+        return self.to_logits(self.body(self.preprocess(images)), profile)
 
     def preprocess(self, images: Tensor) -> Tensor:
         if self.channels == 1 and images.shape[1] == 3:
@@ -92,10 +96,19 @@ class Classifier(nn.Module):
         return outputs[:, 1:] if outputs.shape[1] == 1001 else outputs
 
     def profile(self, like: Tensor) -> Profile:
-        """Try the network on images shaped like these."""
+        """Try the network on images shaped like these, and learn its channels if it cannot take theirs."""
         shape = like.shape[1:]
         if shape not in self._profiles:
-            self._profiles[shape] = self.frozen(like.device)._measure(shape)
+            trial = self.frozen(like.device)
+            try:
+                self._profiles[shape] = trial._measure(shape)
+            except SpilloverError as error:
+                trial.channels = self.channels or (1 if shape[0] == 3 else 3)
+                try:
+                    self._profiles[shape] = trial._measure(shape)
+                except SpilloverError:
+                    raise error from error.__cause__
+                self.channels = trial.channels
         return self._profiles[shape]
 
     def _measure(self, shape: torch.Size) -> Profile:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from spillover.core.errors import SpilloverError, first_line, require, unknown
+from spillover.models.checkpoints import read_checkpoint
 from spillover.models.classifier import Classifier
 
 ModelLike = str | nn.Module
@@ -25,6 +26,7 @@ def load_model(
     std: Sequence[float] | float | None = None,
     size: Sequence[int] | int | None = None,
     name: str | None = None,
+    class_names: Sequence[str] | None = None,
 ) -> Classifier:
     """Load a classifier, or wrap a module.
 
@@ -32,7 +34,7 @@ def load_model(
     `package.module:factory`, `file.py:factory` or a module. Named models bring their own normalisation
     and input size. A module or factory takes [0, 1] images as they are, unless `mean` and `std` are given.
     """
-    options = {"mean": mean, "std": std, "size": size, "name": name}
+    options = {"mean": mean, "std": std, "size": size, "name": name, "class_names": class_names}
     given = {key: value for key, value in options.items() if value is not None}
     if isinstance(model, Classifier):
         require(
@@ -93,6 +95,7 @@ def _timm(spec: str) -> _Loaded:
         "size": size,
         "channels": channels,
         "weights": weights,
+        "class_names": None if checkpoint else config.get("label_names"),
     }
 
 
@@ -107,16 +110,8 @@ class _NoInitialisation(torch.overrides.TorchFunctionMode):
 
 def _from_checkpoint(name: str, path: Path) -> nn.Module:
     import timm
-    from safetensors.torch import load_file
 
-    require(path.is_file(), f"The checkpoint {path} does not exist.")
-    try:
-        state = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
-    except Exception as error:
-        raise SpilloverError(f"{path} is not a safetensors file or a checkpoint of plain tensors.") from error
-    state = timm.models.clean_state_dict(state.get("state_dict", state))
+    state = read_checkpoint(path)
     heads = timm.models.get_pretrained_cfg(name).classifier
     head = state.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
     network = timm.create_model(name, num_classes=None if head is None else len(head))
@@ -141,6 +136,7 @@ def _torchvision(spec: str) -> _Loaded:
         "size": preset.crop_size,
         "channels": 3,
         "weights": str(weights),
+        "class_names": weights.meta["categories"],
     }
     return models.get_model(name, weights=weights, progress=False), settings
 
@@ -174,12 +170,14 @@ def _hugging_face(spec: str) -> _Loaded:
         std = std * torch.tensor(processor["image_std"])
     gain = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
     channels = getattr(network.config, "num_channels", 3)
+    names = [name for _, name in sorted(network.config.id2label.items())]
     return network, {
         "mean": mean / gain,
         "std": std / gain,
         "size": size,
         "channels": channels,
         "weights": source,
+        "class_names": None if names[0] == "LABEL_0" else names,
     }
 
 

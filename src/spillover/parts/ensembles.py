@@ -3,8 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from spillover.core.attack import MAX_COPIES, Batch, Gradient
+from spillover.core.errors import require, require_in
+from spillover.core.tensors import normalised
 
 
 @dataclass(frozen=True)
@@ -13,3 +18,34 @@ class LogitMean:
 
     def __call__(self, members: Sequence[Callable[[Tensor], Tensor]], images: Tensor) -> Tensor:
         return torch.stack([member(images) for member in members]).mean(0)
+
+
+@dataclass(frozen=True)
+class ReducedVariance:
+    """SVRE, an estimator: an inner attack on one member at a time, corrected by the ensemble's gradient.
+
+    The order of members follows from the seed alone, so every image meets the same one in any batch.
+    `rounds` defaults to four per member.
+    """
+
+    rounds: int | None = None
+
+    def __post_init__(self) -> None:
+        require_in("SVRE's rounds", self.rounds, f"[2, {MAX_COPIES}]")
+
+    def __call__(
+        self, gradient_at: Gradient, images: Tensor, order: np.random.Generator | None, batch: Batch
+    ) -> tuple[Tensor, np.random.Generator]:
+        require(gradient_at.members > 1, "SVRE draws from an ensemble, so it needs at least two surrogates.")
+        order = order or np.random.default_rng(list(str(batch.streams.seed).encode()))
+        whole = gradient_at(images)
+        at_start = [gradient_at(images, member=member) for member in range(gradient_at.members)]
+        # The first round stands at the start, where any member's correction is zero.
+        inner, velocity = images, normalised(whole)
+        for _ in range((self.rounds or 4 * gradient_at.members) - 1):
+            inner = batch.budget.project(
+                inner + batch.step_size * batch.budget.steepest(velocity), batch.clean
+            )
+            member = int(order.integers(gradient_at.members))
+            velocity = velocity + normalised(gradient_at(inner, member=member) - at_start[member] + whole)
+        return velocity, order

@@ -1,6 +1,5 @@
 """Forward Propagation Refinement (CVPR 2025): attention map diversification and momentum token embedding."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spillover.core.errors import require
+from spillover.core.errors import require, require_in
 from spillover.core.rules import Binding, Pass
 from spillover.core.sites import Kind, Site, SiteMap
 from spillover.core.streams import centred
@@ -58,7 +57,7 @@ class DiversifyAttention:
     diversity: float | None = None
 
     def __post_init__(self) -> None:
-        require(0 <= (self.diversity or 0) < math.inf, f"AMD's diversity cannot be {self.diversity}.")
+        require_in("AMD's diversity", self.diversity, "[0, inf)")
 
     def bind(self, sites: SiteMap) -> Binding:
         published = published_settings(sites)
@@ -90,10 +89,8 @@ class TokenMomentum:
     modules: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        require(
-            self.scale is None or 0 < self.scale <= 2, f"MTE's scale must lie in (0, 2]; got {self.scale}."
-        )
-        require(0 <= (self.decay or 0) <= 1, f"MTE's decay must lie in [0, 1]; got {self.decay}.")
+        require_in("MTE's scale", self.scale, "(0, 2]")
+        require_in("MTE's decay", self.decay, "[0, 1]")
         require((self.scale, self.decay) != (1, 0), "MTE with scale 1 and decay 0 would change nothing.")
         require(not (self.modules and self.blocks), "Give MTE either blocks or modules, not both.")
 

@@ -18,6 +18,35 @@ class CrossEntropy:
     """
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
-        others = logits.scatter(1, labels[:, None], -torch.inf)
-        odds = others.logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
-        return F.softplus(odds + (-_SUREST - odds).relu().detach(), threshold=40)
+        return F.softplus(odds_against(logits, labels), threshold=40)
+
+
+@dataclass(frozen=True)
+class Logit:
+    """Minus the label's logit, which never saturates."""
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        # A one-logit model's first class has a constant logit, so two classes use their difference.
+        return Margin()(logits, labels) if logits.shape[1] == 2 else -of_label(logits, labels)
+
+
+@dataclass(frozen=True)
+class Margin:
+    """The best other class's lead over the label."""
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return _without_label(logits, labels).amax(1) - of_label(logits, labels)
+
+
+def of_label(values: Tensor, labels: Tensor) -> Tensor:
+    return values.gather(1, labels[:, None])[:, 0]
+
+
+def _without_label(logits: Tensor, labels: Tensor) -> Tensor:
+    return logits.scatter(1, labels[:, None], -torch.inf)
+
+
+def odds_against(logits: Tensor, labels: Tensor) -> Tensor:
+    """Log-odds, with their value, but not their gradient, held back from saturating."""
+    odds = _without_label(logits, labels).logsumexp(1) - of_label(logits, labels)
+    return odds + (-_SUREST - odds).relu().detach()

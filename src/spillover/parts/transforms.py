@@ -1,4 +1,4 @@
-"""Views of an image."""
+"""Views of a whole image."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -8,34 +8,96 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spillover.core.attack import Batch
-from spillover.core.errors import require
+from spillover.core.attack import MAX_COPIES, Batch
+from spillover.core.errors import require_in, unknown
+from spillover.core.streams import Streams
+from spillover.core.tensors import beside
+from spillover.parts.warps import placed
+
+_INTERPOLATIONS = ("bilinear", "nearest")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DiverseInput:
-    """DI: at random, enlarge an image, pad it with black to `ratio` times its size, and resize it back."""
+    """DI: at random, enlarge an image, pad it to `ratio` times its size, and resize it back."""
 
     probability: float = 0.5
     ratio: float = 1.1
+    interpolation: str = "bilinear"
+    fill: float = 0.0
     copies: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
-        require(0 < self.probability <= 1, f"DI's probability must lie in (0, 1]; got {self.probability}.")
-        require(1 < self.ratio <= 4, f"DI's ratio must lie in (1, 4]; got {self.ratio}.")
+        require_in("DI's probability", self.probability, "(0, 1]")
+        require_in("DI's ratio", self.ratio, "(1, 4]")
+        require_in("DI's fill", self.fill, "[0, 1]")
+        if self.interpolation not in _INTERPOLATIONS:
+            raise unknown("interpolation", self.interpolation, _INTERPOLATIONS)
 
     def __call__(self, images: Tensor, copy: int, batch: Batch) -> Tensor:
-        return torch.cat(
-            [self._view(*pair) for pair in zip(images.split(1), batch.streams.host, strict=True)]
-        )
+        return self.apply(images, batch.streams.fractions(4))
 
-    def _view(self, image: Tensor, stream: np.random.Generator) -> Tensor:
-        if stream.random() >= self.probability:
-            return image
-        size = np.array(image.shape[2:])
-        canvas = np.maximum((size * self.ratio).astype(int), size + 1)
-        enlarged = size + (stream.random() * (canvas - size)).astype(int)
-        top, left = stream.integers(canvas - enlarged + 1).tolist()
-        bottom, right = (canvas - enlarged - (top, left)).tolist()
-        padded = F.pad(F.interpolate(image, enlarged.tolist(), mode="bilinear"), (left, right, top, bottom))
-        return F.interpolate(padded, size.tolist(), mode="bilinear")
+    def apply(self, images: Tensor, draws: np.ndarray) -> Tensor:
+        """Each image's draws, in [0, 1), decide whether it changes, its new size, its top and its left."""
+        size = np.array(images.shape[2:])
+        canvas = np.maximum((size * self.ratio + 1e-6).astype(int), size + 1)
+        enlarged = size + (draws[:, 1:2] * (canvas - size)).astype(int)
+        corners = (draws[:, 2:] * (canvas - enlarged + 1)).astype(int)
+        padded = placed(images, enlarged, corners, canvas.tolist(), self.interpolation, self.fill)
+        views = F.interpolate(padded, size.tolist(), mode=self.interpolation)
+        return torch.where(beside(images, draws[:, 0] < self.probability).view(-1, 1, 1, 1), views, images)
+
+
+@dataclass(frozen=True)
+class Darken:
+    """SI: copy i is the image divided by 2 to the i."""
+
+    copies: int = 5
+
+    def __post_init__(self) -> None:
+        require_in("The number of scales", self.copies, "[2, 16]")
+
+    def __call__(self, images: Tensor, copy: int, batch: Batch) -> Tensor:
+        return images / 2**copy
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixIn:
+    """Admix: add a little of a picture from the pool, of another class if it has one, unclipped."""
+
+    copies: int = 3
+    strength: float = 0.2
+
+    def __post_init__(self) -> None:
+        require_in("Admix's partners", self.copies, f"[1, {MAX_COPIES}]")
+        require_in("Admix's strength", self.strength, "(0, 1]")
+
+    def __call__(self, images: Tensor, copy: int, batch: Batch) -> Tensor:
+        pool = batch.pool()
+        ranks = beside(images, batch.streams.fractions(len(pool.labels))) + (
+            pool.labels == batch.labels[:, None]
+        )
+        return images.add(pool.images[ranks.argmin(1)], alpha=self.strength)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchOut:
+    """PNA: show the perturbation on a random share of the patches, and the clean image on the rest."""
+
+    keep: float = 130 / 196
+    patch: int = 16
+    copies: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        require_in("PatchOut's share", self.keep, "(0, 1)")
+        require_in("PatchOut's patch", self.patch, "[1, 4096]")
+
+    def __call__(self, images: Tensor, copy: int, batch: Batch) -> Tensor:
+        return torch.where(self.mask(images, batch.streams), images, batch.clean)
+
+    def mask(self, images: Tensor, streams: Streams) -> Tensor:
+        rows, columns = (np.arange(size) // self.patch for size in images.shape[2:])
+        grid = rows[-1] + 1, columns[-1] + 1
+        ranks = streams.fractions(grid[0] * grid[1]).argsort(1)
+        kept = (ranks < max(round(self.keep * ranks.shape[1]), 1)).reshape(-1, 1, *grid)
+        return beside(images, kept)[:, :, beside(images, rows)[:, None], beside(images, columns)]

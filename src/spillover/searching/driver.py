@@ -6,13 +6,15 @@ import time
 from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from spillover.core.errors import SpilloverError, require, some
 from spillover.core.files import differences, write_json
 from spillover.core.progress import Progress
+from spillover.core.team import ALONE, Team
+from spillover.parts.path_rules import Knob
 from spillover.searching.objective import Objective, Tally
 from spillover.searching.selection import Finalist, choose
 
@@ -21,9 +23,21 @@ _SECONDS_BETWEEN_SAVES = 2.0
 _DECIMALS = 4
 
 
+class Task(NamedTuple):
+    """What an algorithm is given. `rows` are the images that it may use, and `journal` is a shared file."""
+
+    objective: Objective
+    knobs: Sequence[Knob]
+    rows: Sequence[int]
+    batch_size: int
+    seed: int
+    team: Team = ALONE
+    journal: Path | None = None
+
+
 class Algorithm(Protocol):
     def step(self, done: float) -> int:
-        """Search a little, with the share `done` of the budget spent. Returns the image evaluations used."""
+        """Search a little, with the share `done` of the budget spent. Returns the team's evaluations."""
 
     def leaders(self) -> list[list[float]]: ...
 
@@ -55,6 +69,19 @@ class Checkpoint:
         if self.file:
             write_json(self.file, {"settings": self.settings, "state": state})
 
+    def fresh_journal(self, team: Team) -> Path | None:
+        """Where the processes of a team share their trials. It is rebuilt from the state on every start."""
+        if team.leads:
+            self._remove(".trials", ".trials.lock")
+        return Path(f"{self.file}.trials") if team.size > 1 else None
+
+    def remove(self) -> None:
+        self._remove(".trials", ".trials.lock", "")
+
+    def _remove(self, *endings: str) -> None:
+        for ending in endings if self.file else ():
+            Path(f"{self.file}{ending}").unlink(missing_ok=True)
+
 
 class Driver:
     """Stops after `evaluations` image evaluations or `seconds`. Held-out scoring counts as neither."""
@@ -66,8 +93,9 @@ class Driver:
         held_out: Sequence[Sequence[int]],
         evaluations: float,
         seconds: float,
+        team: Team,
     ) -> None:
-        self.algorithm, self.objective, self.held_out = algorithm, objective, held_out
+        self.algorithm, self.objective, self.held_out, self.team = algorithm, objective, held_out, team
         self.most_evaluations, self.most_seconds = evaluations, seconds
         self.evaluations, self.seconds = 0, 0.0
         self.finalists: list[Finalist] = []
@@ -92,11 +120,11 @@ class Driver:
         while (before := self.done) < 1:
             start = time.perf_counter()
             self.evaluations += self.algorithm.step(before)
-            self.seconds += time.perf_counter() - start
+            self.seconds += self.team.of_leader(time.perf_counter() - start)
             if int(self.done * _REVIEWS) > int(before * _REVIEWS):
-                for weights in self.algorithm.leaders():
+                for weights in self.team.of_leader(self.algorithm.leaders()):
                     self._review([round(weight, _DECIMALS) for weight in weights])
-            if time.perf_counter() - saved > _SECONDS_BETWEEN_SAVES:
+            if self.team.leads and time.perf_counter() - saved > _SECONDS_BETWEEN_SAVES:
                 spent = {"evaluations": self.evaluations, "seconds": self.seconds}
                 checkpoint.save({**spent, "finalists": self.finalists, "algorithm": self.algorithm.state()})
                 saved = time.perf_counter()
@@ -109,7 +137,10 @@ class Driver:
 
     def _review(self, weights: list[float]) -> None:
         if all(weights != finalist.weights for finalist in self.finalists):
-            tallies = (self.objective.tally(torch.tensor(weights), rows) for rows in self.held_out)
+            mine = [
+                self.objective.tally(torch.tensor(weights), rows) for rows in self.team.share(self.held_out)
+            ]
+            tallies = self.team.gather_shares(mine)
             self.finalists.append(
                 Finalist(weights, reduce(Tally.plus, tallies), self.evaluations, self.seconds)
             )

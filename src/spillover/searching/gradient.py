@@ -1,14 +1,12 @@
 """Search by gradient: climb the one-step objective in all the weights at once."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from spillover.core.errors import BrokenGradientError
-from spillover.parts.path_rules import Knob
-from spillover.searching.objective import Objective
+from spillover.searching.driver import Task
 
 _FIRST_RATE, _LAST_RATE = 0.05, 0.01
 _START = 0.05
@@ -19,10 +17,8 @@ _START_CLOSED = ("skip_conv",)
 class GradientSearch:
     default_evaluations = 600
 
-    def __init__(
-        self, objective: Objective, knobs: Sequence[Knob], rows: Sequence[int], batch_size: int, seed: int
-    ) -> None:
-        self.objective, self.rows, self.batch_size, self.seed = objective, rows, batch_size, seed
+    def __init__(self, task: Task) -> None:
+        self.objective, knobs, self.rows, self.batch_size, self.seed, self.team, _ = task
         self.weights = torch.tensor(
             [0 if knob.rule in _START_CLOSED else _START for knob in knobs], dtype=torch.float32
         )
@@ -35,7 +31,11 @@ class GradientSearch:
         epoch, batch = divmod(self.steps, max(len(self.rows) // self.batch_size, 1))
         order = np.random.default_rng([self.seed, epoch]).permutation(self.rows)
         rows = order[batch * self.batch_size :][: self.batch_size].tolist()
-        self.weights.grad = self.objective.slope(self.weights, rows)
+        mine = self.team.share(rows)
+        slope = (
+            self.objective.slope(self.weights, mine) * (len(mine) / len(rows)) if mine else 0 * self.weights
+        )
+        self.weights.grad = torch.tensor(self.team.gather(slope.tolist())).sum(0)
         if torch.nn.utils.clip_grad_norm_([self.weights], 1.0).isfinite():
             self.adam.param_groups[0]["lr"] = _FIRST_RATE + done * (_LAST_RATE - _FIRST_RATE)
             self.adam.step()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spillover.core.budget import LInf
 from spillover.core.errors import BrokenGradientError
-from spillover.core.sites import Kind
+from spillover.core.sites import DERIVED
 from spillover.core.streams import Streams
 from spillover.core.tensors import divide, image_mean
 from spillover.engine.network import Network
@@ -67,7 +67,7 @@ class Objective:
             lower(network.with_rules([(knob.site, Weighted(knob.edit)) for knob in knobs]), how)
         )
         self._dtype, self._count = how.dtype, len(knobs)
-        values = sum(math.prod(site.shape) for site in network.sites.sites if site.kind is not Kind.MODULE)
+        values = sum(math.prod(site.shape) for site in network.sites.sites if site.kind not in DERIVED)
         self._room = int(memory / (values * how.dtype.itemsize))
         self._kept: dict[tuple[int, ...], _Forward] = {}
 

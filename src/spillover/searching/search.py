@@ -13,6 +13,7 @@ from torch import Tensor
 from spillover.core.budget import LInf
 from spillover.core.errors import require, unknown
 from spillover.core.progress import Progress
+from spillover.core.team import Team
 from spillover.data.pipeline import in_batches
 from spillover.engine.memory import keep_freed_memory
 from spillover.engine.network import Network
@@ -23,7 +24,7 @@ from spillover.models.classifier import Classifier
 from spillover.parts.path import BackwardPath, ModelRecord
 from spillover.parts.path_rules import RULES, SPACES, knobs
 from spillover.parts.skip_paths import SKIP_KERNELS
-from spillover.searching.driver import Checkpoint, Driver
+from spillover.searching.driver import Checkpoint, Driver, Task
 from spillover.searching.gradient import GradientSearch
 from spillover.searching.objective import Objective
 from spillover.searching.selection import differ
@@ -84,6 +85,7 @@ def search_path(
     memory: float,
     checkpoint: Checkpoint,
     progress: Progress,
+    team: Team,
 ) -> BackwardPath:
     """`data` holds 8-bit images, labels and names. `memory` is the bytes that replayed passes may hold."""
     keep_freed_memory()
@@ -108,9 +110,19 @@ def search_path(
 
     order = np.random.default_rng(settings.seed).permutation(count).tolist()
     split = round(count * _HELD_OUT_SHARE)
-    algorithm = kind(objective, space, order[split:], settings.batch_size, settings.seed)
+    algorithm = kind(
+        Task(
+            objective,
+            space,
+            order[split:],
+            settings.batch_size,
+            settings.seed,
+            team,
+            checkpoint.fresh_journal(team),
+        )
+    )
     held_out = in_batches(order[:split], settings.batch_size)
-    driver = Driver(algorithm, objective, held_out, evaluations, settings.seconds or math.inf)
+    driver = Driver(algorithm, objective, held_out, evaluations, settings.seconds or math.inf, team)
     best = driver.run(len(space), checkpoint, progress)
     unchanged = driver.finalists[0].tally.success
 

@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from spillover.core.errors import require
-from spillover.core.files import replacing, require_writable
+from spillover.core.files import replacing, require_exists, require_writable
 from spillover.core.rules import Refinement
 from spillover.core.sites import Kind, SiteMap
 from spillover.core.streams import Streams
-from spillover.data.dataset import require_exists
+from spillover.data.images import Size
+from spillover.engine.fitting import bind
 from spillover.engine.network import Network
 from spillover.engine.plan import Job
 from spillover.engine.surrogate import prepare
@@ -35,7 +36,7 @@ def explain(
     path: str | Path | BackwardPath | None = None,
     *,
     out: str | Path,
-    size: int | None = None,
+    size: Size | None = None,
     resize: str = "squash",
     device: str | torch.device = "auto",
 ) -> dict[str, Tensor]:
@@ -50,10 +51,10 @@ def explain(
     )
     require_writable(file)
     searched = BackwardPath.load(path) if isinstance(path, str | Path) else path
-    classifier = load_model(surrogate)
-    framing = framing_for(classifier, size, resize)
+    classifier, where = load_model(surrogate), choose_device(device)
+    framing = framing_for(classifier, size, resize, where, [source])
     picture = framing.read(source)
-    network = Network(classifier, framing.shape, choose_device(device))
+    network = Network(classifier, framing.shape, where)
     images = picture[None].to(network.device, network.dtype)
     label = int(network.classifier(images).argmax())
     forms: dict[str, Sequence[Refinement]] = {"Plain surrogate": ()} | (
@@ -83,7 +84,8 @@ def explain(
 
 def _attribute(network: Network, refinements: Sequence[Refinement], images: Tensor, label: int) -> Tensor:
     job = Job(network.device, _POINTS, network.profile.flops)
-    surrogate = prepare(network, refinements, job, precision="fp32", compile=False, batch_size=_BATCH)
+    bindings = [bind(refinement, network) for refinement in refinements]
+    surrogate = prepare(network, bindings, job, precision="fp32", compile=False, batch_size=_BATCH)
     method = IntegratedGradients(lambda points: surrogate(points, Streams((), (), network.device), []))
     return (
         method.attribute(images, target=label, n_steps=_POINTS, internal_batch_size=_BATCH)[0].detach().cpu()

@@ -7,10 +7,14 @@ from spillover.core.errors import some
 COLUMNS = ("Victim", "Clean correct", "Fooled", "Success", "95% interval", "Error")
 
 
+def _name(victim: dict[str, Any]) -> str:
+    return victim["name"] + (f" behind {victim['defense']}" if victim["defense"] else "")
+
+
 def victim_row(victim: dict[str, Any]) -> tuple[str, ...]:
     measured = victim["success"] is not None
     return (
-        victim["name"] + ("" if victim["black_box"] else f" ({victim['role']}: not black-box)"),
+        _name(victim) + ("" if victim["black_box"] else f" ({victim['role']}: not black-box)"),
         f"{victim['clean_correct']}/{victim['images']}",
         f"{victim['fooled']}/{victim['clean_correct']}",
         f"{victim['success']:.1%}" if measured else "n/a",
@@ -37,16 +41,17 @@ def cost(record: dict[str, Any], summary: dict[str, Any]) -> str:
 
 
 def notes(record: dict[str, Any], summary: dict[str, Any]) -> list[str]:
-    found, data = list(record["notes"]), record["data"]
-    if data["label_file"] is None:
+    data = record["data"]
+    found = [*record["notes"], *data["notes"]]
+    if data["labels_from"] is None:
         found.append(
-            "The data has no labels, so the images are model-labelled: "
+            "No labels were used, so the images are model-labelled: "
             "each takes the first surrogate's clean prediction."
         )
     if data["skipped"]:
         found.append(f"Skipped as unreadable: {some(data['skipped'], 20)}.")
     return found + [
-        f"{victim['name']} gets only {victim['clean_correct']} of {victim['images']} clean images right, "
+        f"{_name(victim)} gets only {victim['clean_correct']} of {victim['images']} clean images right, "
         "so its success rate says little. Check its classes and preprocessing."
         for victim in summary["victims"]
         if victim["clean_correct"] < victim["images"] / 4

@@ -1,6 +1,5 @@
-"""From a folder of images to a run folder: craft, then score."""
+"""From images to a run folder: craft, then score."""
 
-import time
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -8,95 +7,119 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from spillover.core.attack import Attack
-from spillover.core.errors import require, some
+from spillover.core.errors import Problems, require, some
 from spillover.core.files import differences
 from spillover.core.progress import SILENT, Progress
-from spillover.core.tensors import to_levels
-from spillover.data.dataset import open_dataset
-from spillover.data.images import save_image
-from spillover.data.pipeline import in_batches, io_workers, read_ahead, write_behind
+from spillover.core.team import joined
+from spillover.data.images import Size
 from spillover.data.run_folder import RunFolder, Sample
+from spillover.data.sources import Data, open_dataset
 from spillover.engine.craft import Crafter
 from spillover.engine.plan import Plan, check_precision
 from spillover.graph.hardware import choose_device
-from spillover.models.classifier import require_same_classes
-from spillover.models.loaders import Models, as_list, load_model, load_models
-from spillover.workflows.inputs import Inputs, framing_for
-from spillover.workflows.scoring import Summary, score_victims
+from spillover.models.loaders import Models, as_list
+from spillover.workflows.crafting import craft_missing
+from spillover.workflows.inputs import Inputs, checked_inputs
+from spillover.workflows.scoring import Defenses, Scorer, Summary, load_defenses
 
 
 def run(
-    data: str | Path,
+    data: Data,
     surrogate: Models,
     attack: Attack,
     victim: Models = (),
     *,
     out: str | Path,
+    defense: Defenses = (),
     limit: int | None = None,
-    size: int | None = None,
+    size: Size | None = None,
     resize: str = "squash",
     label_base: int | None = None,
+    ignore_labels: bool = False,
     skip_bad: bool = False,
     seed: int = 0,
     batch_size: int | None = None,
     device: str | torch.device = "auto",
     precision: str = "auto",
     compile: bool | None = None,
+    distributed: bool = False,
     progress: Progress = SILENT,
 ) -> Summary:
     """Craft adversarial images for `data` into the folder `out`, score any victims, and return the summary.
 
-    The same call again resumes. Nothing is written until every check has passed.
+    Each victim is scored as it is, and behind each `defense`. The same call again resumes. Nothing is
+    written until every check has passed. With `distributed`, every process of a torchrun job makes this call.
     """
-    folder, where = RunFolder(out), choose_device(device)
-    folder.require_usable()
-    check_precision(precision)
-    dataset = open_dataset(data, label_base=label_base, limit=limit).verified(skip_bad, progress)
-    progress.start("Checking models")
-    classifiers = load_models(surrogate)
-    inputs = Inputs(dataset, framing_for(classifiers[0], size, resize), where)
-    record = {
-        "attack": attack.describe(),
-        "seed": seed,
-        "requested_precision": precision,
-        "surrogates": [classifier.describe() for classifier in classifiers],
-        "data": {**dataset.describe(), "shape": inputs.framing.shape, "resize": resize},
-    }
-    earlier = _earlier_record(folder, record)
-    classes = [inputs.check(classifier) for classifier in classifiers][0]  # noqa: RUF015
-    for model in as_list(victim):
-        loaded = load_model(model)
-        require_same_classes(loaded.name, inputs.check(loaded), classes)
-        del loaded
-
-    samples = folder.read_samples() if earlier and folder.has("samples.csv") else None
-    crafter = None
-    if not (samples and folder.has("summary.json") and all(_is_saved(folder, sample) for sample in samples)):
-        progress.start("Preparing the surrogate")
-        crafter = Crafter(
-            attack,
-            classifiers,
-            inputs.framing.shape,
-            len(dataset.items),
-            seed=seed,
-            device=where,
-            precision=precision,
-            compile=compile,
-            batch_size=batch_size if batch_size is not None or not earlier else earlier["batch_size"],
-            plans=[Plan(**plan) for plan in _plans(earlier)] if earlier else (),
+    require(isinstance(attack, Attack), "Build the attack first, as in spillover.attack('fpr').")
+    with joined(distributed) as team:
+        folder, where, problems = (
+            RunFolder(out),
+            choose_device(device, local_rank=team.local_rank),
+            Problems(),
         )
-        samples = samples or _samples(inputs, inputs.labels(classifiers[0], progress), attack, classes, seed)
-    with folder.locked():
-        if crafter and samples:
-            _record_choices(folder, {**record, "classes": classes}, crafter)
-            folder.write_samples(samples)
-            _craft_missing(folder, crafter, inputs, samples, progress)
-        # Victims run one at a time, with the surrogate's memory free.
-        del crafter, classifiers
-        return score_victims(folder, as_list(victim), where, batch_size, progress)
+        with problems:
+            folder.require_usable()
+        with problems:
+            check_precision(precision)
+        defenses = load_defenses(defense, victim, problems)
+        labelling: dict[str, Any] = {"label_base": label_base, "ignore_labels": ignore_labels}
+        inputs, classifiers = checked_inputs(
+            lambda: open_dataset(data, limit=limit, **labelling).verified(skip_bad, progress, team),
+            surrogate,
+            victim,
+            size=size,
+            resize=resize,
+            device=where,
+            problems=problems,
+            progress=progress,
+        )
+        record = {
+            "attack": attack.describe(),
+            "seed": seed,
+            "requested_precision": precision,
+            "surrogates": [classifier.describe() for classifier in classifiers],
+            "data": {**inputs.dataset.describe(), "shape": inputs.framing.shape, "resize": resize},
+        }
+        require(team.of_leader(record) == record, "The processes of this job see different data or models.")
+        earlier = _earlier_record(folder, record)
+        samples = folder.read_samples() if earlier and folder.has("samples.csv") else None
+
+        def prepared(choices: dict[str, Any] | None) -> Crafter:
+            return Crafter(
+                attack,
+                classifiers,
+                inputs.framing.shape,
+                len(inputs.dataset.items),
+                seed=seed,
+                device=where,
+                precision=precision,
+                compile=compile,
+                batch_size=choices["batch_size"] if choices and batch_size is None else batch_size,
+                plans=[Plan(**plan) for plan in _plans(choices)] if choices else (),
+            )
+
+        crafter = None
+        if not team.of_leader(
+            bool(samples and folder.has("summary.json") and all(map(folder.has_images, samples)))
+        ):
+            progress.start("Preparing the surrogate")
+            crafter = prepared(earlier)
+            leaders = team.of_leader(_choices(crafter))
+            if _plans(leaders) != _plans(_choices(crafter)):
+                crafter = prepared(leaders)
+            samples = samples or _samples(inputs, inputs.labels(classifiers[0], progress, team), attack, seed)
+        with folder.locked(team):
+            if crafter and samples:
+                if team.leads:
+                    _record_choices(folder, {**record, "classes": inputs.classes}, crafter)
+                    folder.write_samples(samples)
+                craft_missing(folder, crafter, inputs, samples, progress, team)
+            # Victims run one at a time, with the surrogate's memory free.
+            crafter = None
+            classifiers.clear()
+            return Scorer(folder, where, batch_size, progress, team).score(as_list(victim), defenses)
 
 
 def _earlier_record(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any] | None:
@@ -136,56 +159,13 @@ def _choices(crafter: Crafter) -> dict[str, Any]:
     }
 
 
-def _samples(inputs: Inputs, labels: Sequence[int], attack: Attack, classes: int, seed: int) -> list[Sample]:
+def _samples(inputs: Inputs, labels: Sequence[int], attack: Attack, seed: int) -> list[Sample]:
     samples = []
     for index, (item, label) in enumerate(zip(inputs.dataset.items, labels, strict=True)):
-        target = item.target if attack.targeted else None
+        target = item.target if attack.targeted and isinstance(item.target, int) else None
         if attack.targeted and target is None:
             stream = np.random.default_rng(list(f"{seed}:{item.source}".encode(errors="replace")))
-            target = (label + int(stream.integers(1, classes))) % classes
+            target = (label + int(stream.integers(1, inputs.classes))) % inputs.classes
         require(target != label, f"The target class of {item.source} is its own label.")
         samples.append(Sample.numbered(index, item.source, label, target))
     return samples
-
-
-def _is_saved(folder: RunFolder, sample: Sample) -> bool:
-    return folder.has(sample.clean) and folder.has(sample.adversarial)
-
-
-def _craft_missing(
-    folder: RunFolder, crafter: Crafter, inputs: Inputs, samples: list[Sample], progress: Progress
-) -> None:
-    items = inputs.dataset.items
-    require(len(samples) == len(items), f"{folder.path / 'samples.csv'} no longer lists every image.")
-    # Whole batches are redone, so that rounding is as in an unbroken run. One is always done, to time it.
-    batches = in_batches(range(len(samples)), crafter.batching.size)
-    batches = [
-        rows for rows in batches if not all(_is_saved(folder, samples[row]) for row in rows)
-    ] or batches[-1:]
-    count = sum(map(len, batches))
-    progress.start(f"Crafting {crafter.attack.name}", len(samples), len(samples) - count)
-
-    def read(rows: Sequence[int]) -> Tensor:
-        return inputs.framing.read_all([items[row].path for row in rows])
-
-    def save(batch: list[Sample], clean: Tensor, adversarial: Tensor) -> None:
-        for sample, before, after in zip(batch, clean, adversarial, strict=True):
-            save_image(before, folder.path / sample.clean)
-            save_image(after, folder.path / sample.adversarial)
-
-    start = time.perf_counter()
-    workers = io_workers(crafter.device)
-    with write_behind(workers) as submit:
-        for rows, clean in zip(batches, read_ahead(read, batches, workers), strict=True):
-            batch = [samples[row] for row in rows]
-            goals = torch.tensor(
-                [sample.label if sample.target is None else sample.target for sample in batch]
-            )
-            adversarial = crafter(clean, goals, [sample.source for sample in batch])
-            submit(save, batch, to_levels(clean), to_levels(adversarial))
-            progress.advance(len(batch))
-    seconds = (time.perf_counter() - start) / count
-    if not folder.has("summary.json"):
-        folder.write_summary(
-            {"gradients_per_image": crafter.gradients_per_image, "seconds_per_image": seconds, "victims": []}
-        )

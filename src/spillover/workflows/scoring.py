@@ -3,86 +3,190 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from spillover.core.errors import require
+from spillover.core.errors import Problems, require
+from spillover.core.files import require_exists
 from spillover.core.progress import SILENT, Progress
-from spillover.data.dataset import require_exists
+from spillover.core.team import Team, joined
 from spillover.data.images import Framing
-from spillover.data.run_folder import Prediction, RunFolder, Sample
+from spillover.data.pipeline import in_batches, io_workers, read_ahead
+from spillover.data.run_folder import Prediction, RunFolder
 from spillover.engine.predictor import Predictor
+from spillover.evaluation import defenses
+from spillover.evaluation.defenses import Defense
 from spillover.evaluation.statistics import Score
 from spillover.graph.hardware import choose_device
 from spillover.models.classifier import Classifier, require_same_classes
 from spillover.models.loaders import ModelLike, Models, as_list, load_model
-from spillover.workflows.inputs import predict_files
 from spillover.workflows.report import write_report
 
 Summary = dict[str, Any]
+Defenses = str | Defense | Sequence[str | Defense]
+# Predictions are saved, and shared among processes, in chunks of this many images.
+_CHUNK = {"cpu": 32, "cuda": 256}
 
 
 def evaluate_run(
     run: str | Path,
     victim: Models,
     *,
+    defense: Defenses = (),
     batch_size: int | None = None,
     device: str | torch.device = "auto",
+    distributed: bool = False,
     progress: Progress = SILENT,
 ) -> Summary:
-    """Score victims on a finished run and return its summary. Victims that it already holds are kept."""
-    folder = RunFolder(run)
-    require_exists(folder.path)
-    folder.read_record()
-    require(folder.has("summary.json"), f"{folder.path} is not finished. Run the command that made it again.")
-    for later in as_list(victim)[1:]:
-        load_model(later)  # A wrong name should not wait for the victims before it.
-    with folder.locked():
-        return score_victims(folder, as_list(victim), choose_device(device), batch_size, progress)
+    """Score victims on a finished run, as they are and behind each `defense`, and return its summary.
+
+    Scores that the run already holds are kept.
+    """
+    with joined(distributed) as team:
+        folder, where, problems = (
+            RunFolder(run),
+            choose_device(device, local_rank=team.local_rank),
+            Problems(),
+        )
+        record = None
+        with problems:
+            require_exists(folder.path)
+            record = folder.read_record()
+            require(
+                folder.has("summary.json"),
+                f"{folder.path} is not finished. Run the command that made it again.",
+            )
+        loaded = load_defenses(defense, victim, problems)
+        for model in as_list(victim):
+            with problems:
+                classifier = load_model(model)
+                if record:
+                    profile = classifier.profile(torch.empty(0, *record["data"]["shape"], device=where))
+                    require_same_classes(classifier.name, profile.classes, record["classes"])
+                del classifier
+        problems.raise_any()
+        with folder.locked(team):
+            return Scorer(folder, where, batch_size, progress, team).score(as_list(victim), loaded)
 
 
-def score_victims(
-    folder: RunFolder,
-    victims: Sequence[ModelLike],
-    device: torch.device,
-    batch_size: int | None,
-    progress: Progress,
-) -> Summary:
-    record, samples, summary = folder.read_record(), folder.read_samples(), folder.read_summary()
-    # The summary is written last, so rows that it does not list come from an interrupted evaluation.
-    scored = {entry["name"] for entry in summary["victims"]}
-    predictions = [row for row in folder.read_predictions() if row.victim in scored]
-    try:
-        for victim in victims:
-            progress.start("Loading a victim")
-            gc.collect()  # Graphs are cyclic, so this is what frees the model before.
-            classifier = load_model(victim)
-            entry = classifier.describe()
-            if not _is_scored(entry, summary, folder):
-                score, rows = _score(classifier, folder, record, samples, device, batch_size, progress)
-                role = _role(entry["weights_hash"], record)
-                summary["victims"].append(
-                    {**entry, "defense": None, "role": role, "black_box": role == "victim", **asdict(score)}
+def load_defenses(specs: Defenses, victims: Models, problems: Problems) -> list[Defense]:
+    loaded = []
+    for spec in [specs] if isinstance(specs, str | Defense) else specs:
+        with problems:
+            require(as_list(victims), "A defence stands in front of a victim, so give at least one.")
+            loaded.append(defenses.defense(spec))
+    return loaded
+
+
+class Scorer:
+    """Adds victims to a finished run, whose lock the team holds."""
+
+    def __init__(
+        self, folder: RunFolder, device: torch.device, batch_size: int | None, progress: Progress, team: Team
+    ) -> None:
+        self.folder, self.device, self.batch_size, self.progress, self.team = (
+            folder,
+            device,
+            batch_size,
+            progress,
+            team,
+        )
+        team.wait()
+        self.record, self.samples, self.summary = (
+            folder.read_record(),
+            folder.read_samples(),
+            folder.read_summary(),
+        )
+        # The summary is written last, so rows that it does not list come from an interrupted evaluation.
+        scored = {(entry["name"], entry["defense"] or "") for entry in self.summary["victims"]}
+        self.predictions = [row for row in folder.read_predictions() if (row.victim, row.defense) in scored]
+        channels, height, width = self.record["data"]["shape"]
+        self.framing = Framing((height, width), channels)
+
+    def score(self, victims: Sequence[ModelLike], defenses: Sequence[Defense]) -> Summary:
+        try:
+            for victim in victims:
+                self.progress.start("Loading a victim")
+                gc.collect()  # Graphs are cyclic, so this is what frees the model before.
+                self._score(load_model(victim), defenses)
+        finally:
+            if self.team.leads:
+                write_report(self.folder, self.record, self.samples, self.summary, self.predictions)
+        self.team.wait()
+        return self.summary
+
+    def _score(self, classifier: Classifier, defenses: Sequence[Defense]) -> None:
+        described, predict = classifier.describe(), None
+        for defense in (None, *defenses):
+            entry = {
+                **described,
+                "defense": defense and defense.name,
+                "defense_hash": defense and defense.weights_hash,
+            }
+            if not self._is_scored(entry):
+                images = 2 * len(self.samples)
+                predict = predict or Predictor(
+                    classifier, self.framing.shape, images, self.device, self.batch_size
                 )
-                predictions += rows
-                folder.write_predictions(predictions)
-                folder.write_summary(summary)
-            del classifier
-    finally:
-        write_report(folder, record, samples, summary, predictions)
-    return summary
+                self._add(entry, self._predict(predict, defense, entry))
+            if self.team.leads:
+                self.folder.chunks(entry).remove()
 
+    def _is_scored(self, victim: dict[str, Any]) -> bool:
+        namesakes = [entry for entry in self.summary["victims"] if entry["name"] == victim["name"]]
+        alike = [entry for entry in namesakes if entry["defense"] == victim["defense"]]
+        for entries, key, name in ((namesakes, "weights_hash", "name"), (alike, "defense_hash", "defense")):
+            require(
+                all(entry[key] == victim[key] for entry in entries),
+                f"{self.folder.path} already holds results for '{victim[name]}' with other weights. "
+                "Give this one another name.",
+            )
+        return bool(alike)
 
-def _is_scored(victim: dict[str, Any], summary: Summary, folder: RunFolder) -> bool:
-    hashes = [entry["weights_hash"] for entry in summary["victims"] if entry["name"] == victim["name"]]
-    require(
-        hashes in ([], [victim["weights_hash"]]),
-        f"{folder.path} already holds results for '{victim['name']}' with other weights. "
-        "Give this one another name.",
-    )
-    return bool(hashes)
+    def _predict(self, predict: Predictor, defense: Defense | None, entry: dict[str, Any]) -> list[int]:
+        """For every clean image, then for every adversarial one."""
+        names = [sample.clean for sample in self.samples] + [sample.adversarial for sample in self.samples]
+        chunks, saved = (
+            in_batches(range(len(names)), _CHUNK.get(self.device.type, 32)),
+            self.folder.chunks(entry),
+        )
+        missing = self.team.of_leader([rows for rows in chunks if not saved.has(rows)])
+        behind = f" behind {defense.name}" if defense else ""
+        self.progress.start(
+            f"Scoring {entry['name']}{behind}", len(names), len(names) - sum(map(len, missing))
+        )
+        defend = defense and partial(defense, seed=self.record["seed"])
+
+        def read(rows: Sequence[int]) -> torch.Tensor:
+            return self.framing.read_all([self.folder.path / names[row] for row in rows])
+
+        mine = self.team.share(missing)
+        for rows, images in zip(mine, read_ahead(read, mine, io_workers(self.device)), strict=True):
+            saved.write(rows, predict(images, defend).tolist())
+            self.progress.advance(len(rows) * self.team.size)
+        self.team.wait()
+        return self.team.of_leader([each for rows in chunks if self.team.leads for each in saved.read(rows)])
+
+    def _add(self, entry: dict[str, Any], predicted: list[int]) -> None:
+        samples, role = self.samples, _role(entry["weights_hash"], self.record)
+        clean, adversarial = torch.tensor(predicted).chunk(2)
+        targets = (
+            torch.tensor([sample.target for sample in samples]) if self.record["attack"]["targeted"] else None
+        )
+        score = Score.of(clean, adversarial, torch.tensor([sample.label for sample in samples]), targets)
+        rows = [
+            Prediction(sample.source, entry["name"], entry["defense"] or "", sample.label, *pair)
+            for sample, *pair in zip(samples, clean.tolist(), adversarial.tolist(), strict=True)
+        ]
+        scored = {**entry, "role": role, "black_box": role == "victim", **asdict(score)}
+        summary = {**self.summary, "victims": [*self.summary["victims"], scored]}
+        if self.team.leads:
+            self.folder.write_predictions([*self.predictions, *rows])
+            self.folder.write_summary(summary)
+        self.summary, self.predictions = summary, [*self.predictions, *rows]
 
 
 def _role(weights_hash: str | None, record: dict[str, Any]) -> str:
@@ -92,29 +196,3 @@ def _role(weights_hash: str | None, record: dict[str, Any]) -> str:
         if any(model["weights_hash"] == weights_hash for model in models):
             return role
     return "victim"
-
-
-def _score(
-    classifier: Classifier,
-    folder: RunFolder,
-    record: dict[str, Any],
-    samples: list[Sample],
-    device: torch.device,
-    batch_size: int | None,
-    progress: Progress,
-) -> tuple[Score, list[Prediction]]:
-    channels, height, width = record["data"]["shape"]
-    framing = Framing((height, width), channels)
-    paths = [folder.path / sample.clean for sample in samples] + [
-        folder.path / sample.adversarial for sample in samples
-    ]
-    progress.start(f"Scoring {classifier.name}", len(paths))
-    predict = Predictor(classifier, framing.shape, len(paths), device, batch_size)
-    require_same_classes(classifier.name, predict.classes, record["classes"])
-    clean, adversarial = predict_files(predict, framing, paths, progress).chunk(2)
-    targets = torch.tensor([sample.target for sample in samples]) if record["attack"]["targeted"] else None
-    rows = [
-        Prediction(sample.source, classifier.name, "", sample.label, *predicted)
-        for sample, *predicted in zip(samples, clean.tolist(), adversarial.tolist(), strict=True)
-    ]
-    return Score.of(clean, adversarial, torch.tensor([sample.label for sample in samples]), targets), rows

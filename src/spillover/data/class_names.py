@@ -1,0 +1,106 @@
+"""Turn class names and WordNet ids into a model's class indices."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from spillover.core.errors import Problems, SpilloverError, nearest, require, some
+from spillover.data.dataset import Dataset
+from spillover.data.folders import CLASS_FOLDERS
+
+_IMAGENET_CLASSES, _MOST_EXPLAINED = 1000, 20
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+class Classes:
+    """A model's classes. One with 1000 of them also answers to ImageNet's names and WordNet ids."""
+
+    def __init__(self, model: str, count: int, names: Sequence[str] | None) -> None:
+        self.model, self.count, self.names = model, count, names and names[-count:]
+
+    def _spellings(self) -> Iterator[Sequence[str]]:
+        if self.names:
+            yield self.names
+        if self.count == _IMAGENET_CLASSES:
+            from timm.data import ImageNetInfo
+
+            yield from (ImageNetInfo().label_names(), ImageNetInfo().label_descriptions())
+
+    @cached_property
+    def _tables(self) -> list[dict[str, set[int]]]:
+        """By rank: whole names, then the first of their comma-separated synonyms, then the others."""
+        tables: list[dict[str, set[int]]] = [defaultdict(set) for _ in range(3)]
+        for names in self._spellings():
+            for index, name in enumerate(names):
+                first, *others = name.split(",")
+                for table, spellings in zip(tables, ([name], [first], others), strict=True):
+                    for spelling in spellings:
+                        table[_plain(spelling)].add(index)
+        return tables
+
+    def matches(self, name: str) -> list[int]:
+        found = next((table[_plain(name)] for table in self._tables if _plain(name) in table), ())
+        return sorted(found) or ([int(name)] if name.isdecimal() else [])
+
+    def index(self, name: str) -> int:
+        found = self.matches(name)
+        require(len(found) < 2, f"'{name}' could be class {' or '.join(map(str, found))} of {self.model}.")
+        if not found:
+            raise SpilloverError(
+                f"{self.model} has no class '{name}'.{nearest(_plain(name), self._tables[1])}"
+            )
+        return found[0]
+
+
+def resolve(dataset: Dataset, classes: Classes) -> Dataset:
+    """The same data with every class as an index."""
+    order = dataset.class_order
+    used = {value for item in dataset.items for value in item[2:] if value is not None}
+    names = sorted(value for value in used if isinstance(value, str))
+    is_whole_set = not classes.names and len(order) == classes.count
+    indices: dict[int | str | None, int] = {}
+    if names:
+        matched = any(classes.matches(name) for name in names)
+        if not matched and is_whole_set:
+            indices = {name: order.index(name) for name in names}
+            note = f"{classes.model} names no classes, so they are taken in the order {some(order)}."
+            dataset = replace(dataset, notes=(note,))
+        elif not matched and dataset.labels_from == CLASS_FOLDERS:
+            note = f"The folder names ({some(order)}) are not classes of {classes.model}."
+            return replace(dataset.unlabelled(), notes=(note,) if len(order) > 1 else ())
+        else:
+            indices = dict(_indices(names, classes))
+    elif order and dataset.labels_from != CLASS_FOLDERS and not is_whole_set:
+        # The data numbers its own classes, which may be only some of the model's.
+        found = [classes.matches(name) for name in order]
+        indices = {own: matches[0] for own, matches in enumerate(found)} if {*map(len, found)} == {1} else {}
+    if dataset.labels_from and (bare := [item.source for item in dataset.items if item.label is None]):
+        raise SpilloverError(
+            f"The labels come from {dataset.labels_from}, but there is none for {some(bare)}."
+        )
+    if not indices:
+        return dataset
+    items = [
+        item._replace(label=indices.get(item.label, item.label), target=indices.get(item.target, item.target))
+        for item in dataset.items
+    ]
+    return replace(dataset, items=items)
+
+
+def _indices(names: Sequence[str], classes: Classes) -> Iterator[tuple[str, int]]:
+    require(
+        classes.names or classes.count == _IMAGENET_CLASSES,
+        f"The labels are {len(names)} names, but {classes.model} has {classes.count} classes and no "
+        "names for them. Use class numbers, or give the model a class_names attribute.",
+    )
+    problems = Problems()
+    for name in [name for name in names if len(classes.matches(name)) != 1][:_MOST_EXPLAINED]:
+        with problems:
+            classes.index(name)
+    problems.raise_any()
+    yield from ((name, classes.index(name)) for name in names)

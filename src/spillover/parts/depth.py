@@ -1,0 +1,63 @@
+"""Where published settings point, such as ResNet-50's `layer3.1`, worked out for any network."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from spillover.core.errors import require
+from spillover.core.sites import Kind, Site, SiteMap
+
+_RELUS = ("relu", "relu6", "hardtanh")
+
+
+def stages(branches: Sequence[Site]) -> list[list[Site]]:
+    """Runs of branches with one shape."""
+    return [list(run) for _, run in groupby(branches, lambda site: site.shape)]
+
+
+def is_dense(branches: Sequence[Site]) -> bool:
+    return branches[0].operator != "add"
+
+
+def inside(sites: SiteMap, branch: Site, *kinds: Kind) -> list[Site]:
+    return [site for site in sites.of(*kinds) if site.owner == branch.index]
+
+
+def relus(sites: SiteMap, user: str, kind: Kind = Kind.ACTIVATION) -> list[Site]:
+    found = [site for site in sites.of(kind) if site.operator in _RELUS]
+    require(found, f"{user} needs ReLU activations, and {sites.model} has none.")
+    return found
+
+
+def late_branches(sites: SiteMap, user: str, start: int | None) -> list[Site]:
+    """By default from the second block of the last stage but one, or from the middle of a single stage."""
+    branches = sites.select(user, Kind.BRANCH)
+    if start is None:
+        runs = stages(branches)
+        start = runs[-2][0].index + 1 if len(runs) > 1 else len(branches) // 2
+    sites.select(user, Kind.BRANCH, at=[start])
+    return branches[start:]
+
+
+def late_activations(sites: SiteMap, user: str, start: int | None, choices: Sequence[Site]) -> list[Site]:
+    """Those from a branch on. Without branches: the last eighth on feature maps, which is two in VGG-19."""
+    if not sites.of(Kind.BRANCH) and start is None:
+        maps = [site for site in choices if len(site.shape) == 3] or choices
+        return list(maps[-max(len(maps) // 8, 2) :])
+    first = inside(sites, late_branches(sites, user, start)[0], Kind.CONV, Kind.LINEAR, Kind.ACTIVATION)
+    later = set(sites.sites[sites.sites.index(first[0]) :])
+    return [site for site in choices if site in later]
+
+
+def middle_layer(sites: SiteMap) -> Site:
+    """The deepest trunk value before the middle whose map is still at least a ninth of the image's side.
+
+    That is the end of ResNet's second stage and VGG-16's conv3_3, as published, and block 4 of ViT-B.
+    """
+    trunk, room = sites.select("A feature loss", Kind.TRUNK), 0.46 * len(sites.of(Kind.CONV, Kind.LINEAR))
+    chosen = trunk[0]
+    for site in sites.sites:
+        room -= site.kind in (Kind.CONV, Kind.LINEAR)
+        is_coarse = site.channels_first and site.shape[-1] < sites.input_side / 9
+        if site.kind is Kind.TRUNK and room >= 0 and not is_coarse:
+            chosen = site
+    return chosen

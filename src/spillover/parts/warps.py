@@ -1,0 +1,49 @@
+"""Geometry that differs from image to image, applied to a whole batch at once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spillover.core.tensors import beside
+
+
+def sample(images: Tensor, rows: Tensor, columns: Tensor, mode: str) -> Tensor:
+    """Read the images at pixel coordinates that broadcast to (batch, height, width)."""
+    axes = ((2 * at + 1) / size - 1 for at, size in ((columns, images.shape[3]), (rows, images.shape[2])))
+    grid = torch.stack(torch.broadcast_tensors(*axes), 3)
+    return F.grid_sample(images, grid, mode, padding_mode="border", align_corners=False)
+
+
+def placed(
+    images: Tensor, sizes: np.ndarray, corners: np.ndarray, canvas: Sequence[int], mode: str, fill: float
+) -> Tensor:
+    """Resize each image to its row of `sizes`, and put it on a canvas at its row of `corners`."""
+
+    def along(axis: int) -> tuple[Tensor, Tensor]:
+        inner, size = np.arange(canvas[axis]) - corners[:, [axis]], sizes[:, [axis]]
+        length = images.shape[2 + axis]
+        source = inner * length // size * 1.0 if mode == "nearest" else (inner + 0.5) * length / size - 0.5
+        return beside(images, source), beside(images, (inner >= 0) & (inner < size))
+
+    (rows, in_rows), (columns, in_columns) = along(0), along(1)
+    resized = sample(images, rows[:, :, None], columns[:, None], mode)
+    return torch.where(in_rows[:, None, :, None] & in_columns[:, None, None], resized, fill)
+
+
+def painted(images: Tensor, boxes: np.ndarray) -> tuple[Tensor, ...]:
+    """Spread values from boxes that tile each image to their pixels.
+
+    `boxes` is (batch, box, field), and its first fields are top, left, height and width. The result has one
+    (batch, height, width) tensor per field, where the first two hold each pixel's place within its box.
+    """
+    rows, columns = (np.arange(size) for size in images.shape[2:])
+    top, left, height, width = (boxes[:, :, [field]] for field in range(4))
+    in_rows = beside(images, 1.0 * ((rows >= top) & (rows < top + height)))
+    in_columns = beside(images, 1.0 * ((columns >= left) & (columns < left + width)))
+    fields = torch.einsum(
+        "bkfh,bkw->fbhw", beside(images, 1.0 * boxes)[..., None] * in_rows[:, :, None], in_columns
+    )
+    return beside(images, rows)[:, None] - fields[0], beside(images, columns) - fields[1], *fields[2:]

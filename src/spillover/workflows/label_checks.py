@@ -1,0 +1,72 @@
+"""Refuse labels that a model cannot have been trained on."""
+
+import numpy as np
+import torch
+
+from spillover.core.errors import SpilloverError
+from spillover.data.dataset import Dataset
+from spillover.data.images import Framing
+from spillover.data.pipeline import in_batches
+from spillover.engine.predictor import Predictor
+
+_MOST_CHECKED, _CHECKED_AT_ONCE = 64, 4
+# "Near chance" is less than this share of the way from chance to perfect.
+_LEAST_SKILL = 0.2
+
+
+def check_labels(dataset: Dataset, framing: Framing, model: str, predict: Predictor) -> None:
+    _check_range(dataset, model, predict.classes)
+    _check_accuracy(dataset, framing, model, predict)
+
+
+def _check_range(dataset: Dataset, model: str, classes: int) -> None:
+    base = dataset.label_base
+    for item in dataset.items:
+        for value in (item.label, item.target):
+            if isinstance(value, int) and not 0 <= value < classes:
+                fits_other_base = value == (-1 if base else classes)
+                raise SpilloverError(
+                    f"{item.source} has the class {value + base} in {dataset.labels_from}, but "
+                    f"{model} has classes {base} to {classes - 1 + base}. Try "
+                    + (
+                        f"--label-base {1 - base}."
+                        if fits_other_base
+                        else "other labels, or --ignore-labels."
+                    )
+                )
+
+
+def _check_accuracy(dataset: Dataset, framing: Framing, model: str, predict: Predictor) -> None:
+    items, chance = dataset.items, 1 / predict.classes
+    sample = [items[index] for index in np.random.default_rng(0).permutation(len(items))[:_MOST_CHECKED]]
+    offsets: list[int] = []
+    for batch in in_batches(sample, _CHECKED_AT_ONCE):
+        predicted = predict(framing.read_all([item.path for item in batch]))
+        offsets += (predicted - torch.tensor([item.label for item in batch])).tolist()
+        enough = len(offsets) * (chance + _LEAST_SKILL * (1 - chance))
+        if offsets.count(0) >= enough and _luck(offsets.count(0), len(offsets), chance) < 1e-3:
+            return
+    if offsets.count(0) >= enough:
+        return
+    # Reading the labels from the other base would move them by one.
+    base = dataset.label_base
+    shifted = offsets.count(1 if base else -1)
+    height, width = framing.size
+    advice = (
+        f"Check that the labels in {dataset.labels_from} are this model's classes, "
+        f"and that it is trained and takes [0, 1] images of {height}x{width}."
+    )
+    if shifted >= enough:
+        advice = f"With --label-base {1 - base} it would get {shifted} right."
+    elif len(offsets) < _CHECKED_AT_ONCE:
+        return  # A good model can miss a few images.
+    raise SpilloverError(
+        f"{model} gets {offsets.count(0)} of {len(offsets)} clean images right, which is near chance. "
+        + advice
+    )
+
+
+def _luck(hits: int, trials: int, chance: float) -> float:
+    """The probability of at least this many hits by guessing."""
+    guesses = torch.distributions.Binomial(trials, torch.tensor(chance, dtype=torch.float64))
+    return float(guesses.log_prob(torch.arange(hits, trials + 1, dtype=torch.float64)).exp().sum())
