@@ -60,7 +60,7 @@ def test_a_plain_folder_finds_every_picture_and_nothing_else(tmp_path):
         Image.new("RGB", (4, 4)).save(tmp_path / name)
     (tmp_path / "old-run/run.json").touch()
     (tmp_path / "deep/loop").symlink_to(tmp_path)
-    assert [item.source for item in open_dataset(tmp_path).items] == ["a.PNG", "b.webp", "deep/c.jpeg"]
+    assert sorted(item.source for item in open_dataset(tmp_path).items) == ["a.PNG", "b.webp", "deep/c.jpeg"]
 
 
 def test_pictures_are_read_as_a_viewer_shows_them(tmp_path):

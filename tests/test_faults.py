@@ -141,6 +141,7 @@ def test_a_cut_off_image_is_made_again(run, tmp_path):
 def test_an_evaluation_scores_only_what_is_missing(run, tmp_path, monkeypatch):
     run(tmp_path / "run")
     predict, scored = Predictor.__call__, []
+    monkeypatch.setitem(scoring._CHUNK, "cpu", 4)
 
     def counted(self, images, defend=None):
         scored.append(len(images))

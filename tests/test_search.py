@@ -124,7 +124,7 @@ class Killer(Progress):
 @pytest.mark.parametrize(("algorithm", "after"), [("gradient", 9), ("tpe", 12), ("random", 5)])
 def test_an_interrupted_search_resumes_to_the_same_path(algorithm, after, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "_SECONDS_BETWEEN_SAVES", 0)
-    inputs = tiny.cnn(), tiny.other_cnn(), (IMAGES, tiny.predicted(tiny.other_cnn(), IMAGES))
+    inputs = tiny.cnn(), tiny.other_cnn(), IMAGES
     options = {"algorithm": algorithm, "evaluations": 96 if algorithm == "gradient" else 300}
     unbroken = spillover.search(*inputs, **options)
     with pytest.raises(KeyboardInterrupt):

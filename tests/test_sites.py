@@ -13,7 +13,7 @@ from torch import nn
 import spillover
 from spillover import SpilloverError, parts
 from spillover.core.sites import Kind
-from spillover.graph.attention import attend, attention_map
+from spillover.graph.attention import attend, attention_scores
 from spillover.parts.fpr import published_settings
 from spillover.parts.path_rules import SPACES
 
@@ -173,4 +173,6 @@ def test_unfused_attention_is_torchs(mask, causal, scale, heads):
     fused = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True
     )
-    torch.testing.assert_close(attend(attention_map(query, key, mask, causal, scale), value), fused)
+    torch.testing.assert_close(
+        attend(attention_scores(query, key, mask, causal, scale).softmax(-1), value), fused
+    )

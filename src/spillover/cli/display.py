@@ -70,6 +70,12 @@ def say(text: str) -> None:
     console.print(text, soft_wrap=True)
 
 
+def show_options(options: dict[str, Any]) -> Iterator[str]:
+    for name, default in options.items():
+        shown = f"{default:.3g}" if isinstance(default, float) else str(default).lower()
+        yield name if default in (None, ()) else f"{name}={shown}"
+
+
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = False) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, column in enumerate(columns):

@@ -6,14 +6,14 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 import spillover
 from spillover.cli import options as o
-from spillover.cli.display import IS_DISTRIBUTED, errors, print_run, print_table, progress, say
+from spillover.cli.display import IS_DISTRIBUTED, errors, print_run, print_table, progress, say, show_options
 from spillover.core.errors import SpilloverError
 
 app = typer.Typer(
@@ -187,18 +187,13 @@ def methods(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")
         (
             each["name"],
             f"{each['summary']} ({each['paper']})",
-            _defaults(each["options"]),
+            ", ".join(show_options(each["options"])),
             str(each["gradients"]),
             each["needs"],
         )
         for each in listed
     ]
     print_table(("Name", "What it does", "Options", "Gradients", "Needs"), rows)
-
-
-def _defaults(options: dict[str, Any]) -> str:
-    shown = {name: round(value, 3) if isinstance(value, float) else value for name, value in options.items()}
-    return ", ".join(name if value in (None, ()) else f"{name}={value}" for name, value in shown.items())
 
 
 @app.command()

@@ -59,7 +59,7 @@ class Estimator(Protocol):
 
 
 class Update(Protocol):
-    def __call__(self, direction: Tensor, state: Any, batch: Batch) -> tuple[Tensor, Any]:
+    def __call__(self, direction: Tensor, state: Any, batch: Batch, /) -> tuple[Tensor, Any]:
         """One link in the chain from gradient to step. `state` is None on the first step."""
 
 

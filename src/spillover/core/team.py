@@ -65,11 +65,12 @@ def joined(is_distributed: bool) -> Iterator[Team]:
     if not is_distributed:
         yield ALONE
         return
+    group = None
     try:
         if distributed.is_initialized():
             group = distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
         else:
-            group = distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)  # type: ignore[func-returns-value]
+            distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
     except (RuntimeError, ValueError) as error:
         raise SpilloverError(
             f"The job's processes could not meet ({first_line(error)}). Use torchrun."

@@ -64,7 +64,8 @@ class _Cell(NamedTuple):
     def open(self, mode: str) -> IO[bytes]:
         value = self.shard.column(self.shard.image, self.group)[self.row].as_py()
         value = (value.get("bytes") or value.get("path")) if isinstance(value, dict) else value
-        require(isinstance(value, bytes | str), "the cell holds neither a file's bytes nor its path")
+        if not isinstance(value, bytes | str):
+            raise SpilloverError("the cell holds neither a file's bytes nor its path")
         return io.BytesIO(value) if isinstance(value, bytes) else (self.shard.file.parent / value).open("rb")
 
 

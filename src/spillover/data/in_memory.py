@@ -46,7 +46,8 @@ def _examples(data: Any) -> Iterator[tuple[Any, Any]]:
             entry = [
                 next((entry[key] for key in keys if key in entry), None) for keys in (IMAGE_KEYS, LABEL_KEYS)
             ]
-        image, label, *_ = (*entry, None) if isinstance(entry, tuple | list) else (entry, None)
+        fields: Any = (*entry, None) if isinstance(entry, tuple | list) else (entry, None)
+        image, label = fields[:2]
         if _is_batch(image):
             require(label is None or len(label) == len(image), "A batch must have one label for each image.")
             yield from zip(image, [None] * len(image) if label is None else label, strict=True)

@@ -54,12 +54,14 @@ class Gradients:
     @torch.enable_grad()
     def _of_copy(self, images: Tensor, copy: Copy, chosen: Sequence["_Passes"], dials: Dials) -> Tensor:
         attack, batch = self.attack, self.batch
-        if readers := [passes for passes in chosen if Role.READS_CLEAN_VIEW in passes.roles and copy]:
+        readers = [passes for passes in chosen if copy and Role.READS_CLEAN_VIEW in passes.roles]
+        if readers:
             clean_view = self.view(batch.clean, copy, replace(batch, streams=batch.streams.fork()))
-            for passes in readers:
-                passes.clean = passes.record(clean_view, batch.streams)
         images = images.detach().requires_grad_()
         view = self.view(images, copy, batch)
+        # Recording draws from the streams too, so it must wait until both views have had the same draw.
+        for passes in readers:
+            passes.clean = passes.record(clean_view, batch.streams)
         if isinstance(attack.loss, FeatureLoss):
             losses = [passes.feature_loss(attack.loss, view, copy, dials) for passes in chosen]
             loss = torch.stack(losses).mean(0).sum()

@@ -51,8 +51,10 @@ class Surrogate:
 
     def __call__(self, images: Tensor, streams: Streams, carried: Carried, cues: Cues = NO_CUES) -> Tensor:
         states = [
-            rule.state(site, last, Pass(streams, self.dtype, cues.dials.get(type(rule)), *seen, cues.fooled))
-            for (site, rule), last, *seen in zip_longest(self.rules, carried, cues.clean, cues.pool)
+            rule.state(
+                site, last, Pass(streams, self.dtype, cues.dials.get(type(rule)), clean, pool, cues.fooled)
+            )
+            for (site, rule), last, clean, pool in zip_longest(self.rules, carried, cues.clean, cues.pool)
         ]
         logits, carried[:] = self.network.logits(self.forward, images, self.dtype, states)
         return logits

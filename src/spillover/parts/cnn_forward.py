@@ -38,12 +38,9 @@ class SoftenNetwork:
         relus, branches = depth.relus(sites, "IAA", Kind.PREACTIVATION), sites.of(Kind.BRANCH)
         require(branches or not self.scales, f"IAA's scales need branches, and {sites.model} has none.")
         residual = _IAA_SHALLOW if len(branches) < 40 else _IAA_DEEP
-        sharpness, scales = _IAA_DENSE if branches and depth.is_dense(branches) else residual
-        softplus, scales, stages = (
-            _Softplus(self.sharpness or sharpness),
-            self.scales or scales,
-            depth.stages(branches),
-        )
+        sharpness, published = _IAA_DENSE if branches and depth.is_dense(branches) else residual
+        softplus, scales = _Softplus(self.sharpness or sharpness), self.scales or published
+        stages = depth.stages(branches)
         by_stage = np.interp(
             np.linspace(0, len(scales) - 1, len(stages)), range(len(scales)), scales
         ).tolist()

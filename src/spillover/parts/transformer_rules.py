@@ -24,7 +24,8 @@ class Blocks:
 
     def select(self, sites: SiteMap, user: str, kind: Kind) -> list[Site]:
         chosen = {site.index for site in sites.select(user, Kind.ATTENTION_MAP, at=self.only)}
-        chosen -= {site.index for site in self.skip and sites.select(user, Kind.ATTENTION_MAP, at=self.skip)}
+        if self.skip:
+            chosen -= {site.index for site in sites.select(user, Kind.ATTENTION_MAP, at=self.skip)}
         if kind is Kind.QKV:
             # A class attention's query is one token, which published code leaves alone.
             return [

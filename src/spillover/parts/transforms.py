@@ -100,4 +100,4 @@ class PatchOut:
         grid = rows[-1] + 1, columns[-1] + 1
         ranks = streams.fractions(grid[0] * grid[1]).argsort(1)
         kept = (ranks < max(round(self.keep * ranks.shape[1]), 1)).reshape(-1, 1, *grid)
-        return beside(images, kept)[:, :, beside(images, rows)[:, None], beside(images, columns)]
+        return beside(images, kept.take(rows, 2).take(columns, 3))

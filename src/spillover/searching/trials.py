@@ -31,7 +31,7 @@ class TpeSearch:
         }
         pruner = optuna.pruners.HyperbandPruner(min_resource=1, max_resource=len(self.batches))
         self.team.wait()
-        storage = journal and JournalStorage(JournalFileBackend(str(journal)))
+        storage = JournalStorage(JournalFileBackend(str(journal))) if journal else None
         with _quiet_optuna():
             # Hyperband deals trials into brackets by the study's name, so it must not be random.
             self.study = optuna.create_study(

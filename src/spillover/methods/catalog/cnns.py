@@ -32,7 +32,7 @@ def linbp(*, start: int | None = None, decay: float = 1.0) -> Recipe:
     return Recipe(refinements=(parts.LinearBackward(start=start, decay=decay),), refuses=_ONE_DERIVATIVE)
 
 
-@method(paper="Zhang et al., 2021", needs="ReLUs")
+@method(paper="Backpropagating Smoothly, CVPR workshops 2021", needs="ReLUs")
 def conbp(*, sharpness: float = 1.0, start: int | None = None) -> Recipe:
     """Give the late ReLUs a softplus's derivative."""
     return Recipe(

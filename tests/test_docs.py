@@ -1,0 +1,60 @@
+"""The manual's examples run, and its generated page is current."""
+
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import spillover
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def example(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_methods_page_is_current():
+    script = runpy.run_path(ROOT / "docs/methods_page.py")
+    assert script["page"]() == script["PAGE"].read_text()
+
+
+def test_the_python_example_runs(tmp_path):
+    (tmp_path / "example.py").write_text(example("running.md"))
+    names = runpy.run_path(tmp_path / "example.py")
+    assert (
+        names["score"].images == 2 and 7 < 255 * (names["adversarial"] - names["images"]).abs().max() < 8.01
+    )
+
+
+def test_a_method_from_another_package_joins_a_spec(data, tmp_path):
+    (tmp_path / "jitter.py").write_text(example("adding-a-method.md"))
+    installed = tmp_path / "jitter-1.0.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: jitter\nVersion: 1.0\n")
+    (installed / "entry_points.txt").write_text("[spillover.methods]\njitter = jitter\n")
+    job = "craft", data / "images", "--surrogate", "tiny:vit", "--attack", "fpr+contrast(copies=3)"
+    subprocess.run(
+        [sys.executable, "-m", "spillover", *job, "--out", tmp_path / "run"],
+        cwd=ROOT / "tests",
+        env={**os.environ, "PYTHONPATH": str(tmp_path)},
+        check=True,
+    )
+    assert json.loads((tmp_path / "run/summary.json").read_text())["gradients_per_image"] == 30
+
+
+def test_the_papers_specs_are_valid():
+    table = (ROOT / "docs/method-notes.md").read_text().partition("| In the papers")[2].partition("\n\n")[0]
+    assert len([spillover.attack(spec) for spec in re.findall(r"`([a-z].*?)`", table)]) == 8
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
+        assert (page.parent / target).exists(), target
