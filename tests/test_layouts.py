@@ -61,6 +61,7 @@ def labels(data, classes=IMAGENET, **options):
         (f"{GOLDFISH}_7.png {TABBY}_ILSVRC_1.png", {}, IMAGENET, [1, 281]),
         ("Great_White_Shark/a.png tabby-cat/a.png", {}, IMAGENET, [2, 281]),
         ("cat/a.png cat/b.png guinea_pig/a.png", {}, PETS, [2, 1, 2]),
+        ("cafe\u0301.png", {"labels.csv": "filename,label\ncaf\u00e9.png,2.810000e+02\n"}, IMAGENET, [281]),
         ("10/a.png 2/a.png", {}, IMAGENET, [10, 2]),
         ("ant/a.png bee/a.png", {}, NAMELESS, [0, 1]),
         ("monday/a.png tuesday/a.png", {}, IMAGENET, [None, None]),

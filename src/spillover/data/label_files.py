@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
@@ -120,7 +121,7 @@ def _item(cells: dict[str | None, str], layout: Layout, finder: "_Finder", place
     require(cells.get(layout.file), f"{place} names no image.")
     label, target = cells.get(layout.label, ""), cells.get(layout.target)
     label = label.partition(" ")[0] if layout is _BOXES else label
-    name = PurePosixPath(cells[layout.file].replace("\\", "/")).as_posix()
+    name = PurePosixPath(_composed(cells[layout.file]).replace("\\", "/")).as_posix()
     return Item(
         name, finder.find(name, place), _class(label, place), _class(target, place) if target else None
     )
@@ -130,6 +131,9 @@ def _class(text: str, place: str) -> int | str:
     # Spreadsheets write 12 as 12.0 or 12,00. Three zeros might be thousands, so they are not accepted.
     if match := re.fullmatch(r"\+?(\d{1,9})(?:[.,]0{1,2})?", text):
         return int(match[1])
+    # NumPy writes it as 1.2e+01.
+    if re.fullmatch(r"\d(\.\d+)?e\+?0\d", text, re.I) and float(text).is_integer():
+        return int(float(text))
     require(text, f"{place} has no label.")
     require(
         not re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", text, re.I), f"{place}: '{text}' is not a class number."
@@ -137,12 +141,17 @@ def _class(text: str, place: str) -> int | str:
     return text
 
 
+def _composed(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
+
+
 class _Finder:
     """A row names an image by its path from the label file or from `images/`, or else by its file's name.
     The suffix may be left out."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.files = folder, dict(files_in(folder, SUFFIXES))
+        self.folder, self.files = folder, {_composed(name): file for name, file in files_in(folder, SUFFIXES)}
         self.by_ending: dict[str, list[str]] = defaultdict(list)
         for source in self.files:
             self.by_ending[source.rpartition("/")[2].rpartition(".")[0]].append(source)
