@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from spillover.core.errors import SpilloverError, require, some
+from spillover.core.errors import Problems, SpilloverError, require, some
 from spillover.core.progress import Progress
-from spillover.core.team import ALONE, Team
+from spillover.core.team import Team
 from spillover.data.images import Stored, verify
 from spillover.data.pipeline import in_batches, read_ahead
 
@@ -48,8 +48,11 @@ class Dataset:
         items = [Item(item.source, item.path) for item in self.items]
         return replace(self, items=items, labels_from=None, class_order=())
 
-    def verified(self, skip_bad: bool, progress: Progress, team: Team = ALONE) -> "Dataset":
-        """Decode every file once, so that a bad one is named before any long work, and hash the data."""
+    def verified(self, skip_bad: bool, problems: Problems, progress: Progress, team: Team) -> "Dataset":
+        """Decode every file once, so that a bad one is named before any long work, and hash the data.
+
+        Bad files are left out either way, so that the other checks can go on.
+        """
         mine = team.share(self.items)
         progress.start("Checking images", len(mine))
         results: list[bytes | str] = []
@@ -63,8 +66,10 @@ class Dataset:
                 digest.update(result + repr((item.source, item.label, item.target)).encode())
             else:
                 faults[item.source] = result
-        advice = " Pass --skip-bad to go on without such files." if good else ""
-        require(good and (skip_bad or not faults), some(faults.values(), 20, " ") + advice)
+        named = some(faults.values(), 20, " ")
+        require(good, named)
+        with problems:
+            require(skip_bad or not faults, f"{named} Pass --skip-bad to go on without such files.")
         return replace(self, items=good, skipped=tuple(faults), hash=digest.hexdigest())
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from spillover.core.errors import require
 from spillover.core.files import replacing, require_exists, require_writable
 from spillover.core.rules import Refinement
-from spillover.core.sites import Kind, SiteMap
+from spillover.core.sites import DERIVED, SiteMap
 from spillover.core.streams import Streams
 from spillover.data.images import Size
 from spillover.engine.fitting import bind
@@ -93,7 +93,7 @@ def _attribute(network: Network, refinements: Sequence[Refinement], images: Tens
 
 
 def _plot_weights(axes: Axes, path: BackwardPath, sites: SiteMap) -> None:
-    ordered = [site for site in sites.sites if site.kind is not Kind.MODULE]
+    ordered = [site for site in sites.sites if site.kind not in DERIVED]
     depth = {site: index / max(len(ordered) - 1, 1) for index, site in enumerate(ordered)}
     for rule in RULES:
         places = [knob.site for knob in knobs(sites, [rule], path.skip_kernel)]

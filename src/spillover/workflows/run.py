@@ -66,7 +66,7 @@ def run(
         defenses = load_defenses(defense, victim, problems)
         labelling: dict[str, Any] = {"label_base": label_base, "ignore_labels": ignore_labels}
         inputs, classifiers = checked_inputs(
-            lambda: open_dataset(data, limit=limit, **labelling).verified(skip_bad, progress, team),
+            lambda: open_dataset(data, limit=limit, **labelling).verified(skip_bad, problems, progress, team),
             surrogate,
             victim,
             size=size,
