@@ -141,7 +141,11 @@ def test_without_a_compiler_the_run_goes_on(data, tmp_path):
 
 @pytest.mark.parametrize(
     ("mask", "precision"),
-    [({"ONEDNN_MAX_CPU_ISA": "AVX2"}, "auto"), ({"ATEN_CPU_CAPABILITY": "default"}, "auto")],
+    [
+        ({"ONEDNN_MAX_CPU_ISA": "AVX2"}, "auto"),
+        ({"ATEN_CPU_CAPABILITY": "default"}, "int8"),
+        ({"ONEDNN_MAX_CPU_ISA": "SSE41"}, "int8"),
+    ],
 )
 def test_with_fast_instructions_masked_off_the_run_is_in_fp32(mask, precision, data, tmp_path):
     assert run_command(data, tmp_path / "run", "--precision", precision, **mask)["precision"] == "fp32"

@@ -114,7 +114,7 @@ def test_a_killed_search_resumes_to_the_same_path(data, tmp_path):
         out = tmp_path / str(point) / "path.json"
         assert in_a_process(killed, point, small_search, data, out) == -signal.SIGKILL, point
         assert small_search(data, out) == whole
-        assert {file.name for file in out.parent.iterdir()} <= {out.name, ".path.json.lock"}
+        assert {file.name for file in out.parent.iterdir()} == {out.name}
 
 
 @pytest.mark.parametrize("point", [1, 3, 12, 37, 41, 47, 49, 63])

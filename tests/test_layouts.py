@@ -193,3 +193,7 @@ def test_all_problems_are_reported_at_once(command, data):
     status, _, error = command("run", data, *models, "--attack", "mi", "--out", data)
     expected = ("not a run folder", "'jpeg'", "2.png", "3.png is not an image", "resnet5O", "'cnn'")
     assert status == 2 and all(text in error for text in expected)
+
+    models = "--surrogate", "tiny:cnn", "--victim", "tiny:three_classes"
+    error = command("run", data, *models, "--attack", "mi", "--out", data / "run")[2]
+    assert all(text in error for text in ("--skip-bad", "near chance", "has 3 classes"))

@@ -116,7 +116,7 @@ class Killer(Progress):
         self.left = after
 
     def advance(self, amount=1, detail=""):
-        self.left -= 1
+        self.left -= "held out" in detail
         if not self.left:
             raise KeyboardInterrupt
 
@@ -136,7 +136,7 @@ def test_an_interrupted_search_resumes_to_the_same_path(algorithm, after, tmp_pa
 
     assert resumed == unbroken == BackwardPath.load(tmp_path / "path.json")
     assert resumed.result["history"] == unbroken.result["history"]
-    assert [file.name for file in tmp_path.glob("[!.]*")] == ["path.json"]
+    assert [file.name for file in tmp_path.iterdir()] == ["path.json"]
     assert algorithm != "gradient" or -1 - steps.left == 16 - after
 
 

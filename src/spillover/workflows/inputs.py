@@ -54,12 +54,6 @@ class Inputs:
     device: torch.device
     classes: int
 
-    def check(self, classifier: Classifier) -> None:
-        predict = Predictor(classifier, self.framing.shape, 0, self.device)
-        require_same_classes(classifier.name, predict.classes, self.classes)
-        if self.dataset.labels_from:
-            check_labels(self.dataset, self.framing, classifier.name, predict)
-
     def labels(self, classifier: Classifier, progress: Progress, team: Team) -> list[int]:
         """The data's labels, or where it has none the model's own predictions."""
         items = self.dataset.items
@@ -90,7 +84,7 @@ def checked_inputs(
 ) -> tuple[Inputs, list[Classifier]]:
     """Raise every problem together, with those already in `problems`. The first `kept` model is the
     surrogate that decides the size and the classes. `others` are loaded one at a time, and let go."""
-    dataset, inputs, classifiers = None, None, []
+    dataset, inputs, classifiers, labels_fit = None, None, [], False
     with problems:
         dataset = open_data()
     progress.start("Checking models")
@@ -101,8 +95,13 @@ def checked_inputs(
                 classifiers.append(classifier)
             if index == 0 and dataset:
                 inputs = _inputs_for(classifier, dataset, size, resize, device)
-            elif inputs:
-                inputs.check(classifier)
+            if inputs:
+                predict = Predictor(classifier, inputs.framing.shape, 0, device)
+                require_same_classes(classifier.name, predict.classes, inputs.classes)
+                # Labels that the surrogate refuses would be refused again by every other model.
+                if inputs.dataset.labels_from and (index == 0 or labels_fit):
+                    check_labels(inputs.dataset, inputs.framing, classifier.name, predict)
+                    labels_fit = True
     problems.raise_any()
     if inputs is None or not classifiers:
         raise SpilloverError("Give at least one surrogate.")
@@ -117,6 +116,4 @@ def _inputs_for(
     )
     classes = classifier.profile(torch.empty(0, *framing.shape, device=device)).classes
     named = Classes(classifier.name, classes, classifier.class_names)
-    inputs = Inputs(resolve(dataset, named), framing, device, classes)
-    inputs.check(classifier)
-    return inputs
+    return Inputs(resolve(dataset, named), framing, device, classes)

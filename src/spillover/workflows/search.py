@@ -82,7 +82,7 @@ def search(
             whole = open_dataset(data, label_base=label_base, limit=limit, ignore_labels=ignore_labels)
             rows = sorted(np.random.default_rng(seed).permutation(len(whole.items))[:MOST_IMAGES])
             chosen = replace(whole, items=[whole.items[row] for row in rows]).verified(
-                skip_bad, progress, team
+                skip_bad, problems, progress, team
             )
             require(
                 len(chosen.items) >= LEAST_IMAGES,
@@ -103,9 +103,8 @@ def search(
             "search": settings.describe(levels, labels),
         }
         require(team.of_leader(record) == record, "The processes of this job see different data or models.")
-        with (
-            exclusively(file.with_name(f".{file.name}.lock"), file) if file and team.leads else nullcontext()
-        ):
+        lock = file.with_name(f".{file.name}.lock") if file and team.leads else None
+        with exclusively(lock, file) if lock and file else nullcontext():
             checkpoint = Checkpoint(file and file.with_name(f"{file.name}.unfinished"), record)
             if file and team.of_leader(file.exists()):
                 path = BackwardPath.load(file)
@@ -132,4 +131,7 @@ def search(
             if file and team.leads:
                 checkpoint.remove()
                 remove_leftovers(file.parent, file.name)
+        if lock:
+            # A finished path is only ever read, so it needs no lock.
+            lock.unlink(missing_ok=True)
         return path
