@@ -71,6 +71,11 @@ def sigkill():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def ctrl_c():
+    """Python's own handler is called, because a job in the background ignores the signal."""
+    signal.default_int_handler(signal.SIGINT, None)
+
+
 def disk_full():
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -120,7 +125,7 @@ def test_a_killed_search_resumes_to_the_same_path(data, tmp_path):
 @pytest.mark.parametrize("point", [1, 3, 12, 37, 41, 47, 49, 63])
 @pytest.mark.parametrize(
     ("strike", "error"),
-    [(disk_full, SpilloverError), (lambda: signal.raise_signal(signal.SIGINT), KeyboardInterrupt)],
+    [(disk_full, SpilloverError), (ctrl_c, KeyboardInterrupt)],
 )
 def test_ctrl_c_and_a_full_disk_lose_nothing(strike, error, point, run, tmp_path):
     run(tmp_path / "whole")
