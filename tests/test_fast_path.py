@@ -171,7 +171,8 @@ def test_the_verdict_on_a_cpu_is_measured_once(monkeypatch):
     ("machine", "width", "passes", "expected"),
     [
         (Abilities(True, True, True, False, True), 256, 10, Plan("int8", True)),
-        (Abilities(True, True, True, False, True), 256, 1e9, Plan("int8", True, True)),
+        (Abilities(True, True, True, False, True, True), 256, 1e9, Plan("int8", True, True)),
+        (Abilities(True, False, True, False, True), 256, 1e9, Plan("int8", True)),
         (Abilities(True, True, True, False, True), 16, 10, Plan("fp32", True)),
         (Abilities(True, True, True, True, True), 256, 10, Plan("bf16", True)),
         (Abilities(True, True, True, True, True), 1024, 10, Plan("int8", True)),

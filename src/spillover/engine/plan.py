@@ -85,7 +85,8 @@ def _repays_compiling(job: Job, graph: Graph, rule_values: int, precision: str) 
     if job.device.type != "cpu":
         return job.repays_capture()
     saved = rule_values * _SAVED_PER_RULE_VALUE
-    if precision == "int8":
+    # With AVX2 alone, compiled conversions to int8 are no faster than torch's own.
+    if precision == "int8" and abilities(job.device).wide_vectors:
         in_bf16 = abilities(job.device).fast_bf16
         int8_from = _int8_from(graph, in_bf16)
         converted = sum(cost.values for cost in layer_costs(graph) if cost.gains_from_int8(int8_from))

@@ -32,6 +32,7 @@ class Abilities(NamedTuple):
     exact_int8: bool = False
     fast_bf16: bool = False
     fast_int8: bool = False
+    wide_vectors: bool = False
 
 
 def choose_device(
@@ -103,4 +104,5 @@ def _measure_cpu() -> Abilities:
         exact_int8="int8" in trials,
         fast_bf16=bf16_gain > _CLEAR_GAIN,
         fast_int8=int8_gain > _CLEAR_GAIN and bf16_gain < _MATRIX_UNIT_GAIN,
+        wide_vectors=torch.backends.cpu.get_cpu_capability() == "AVX512",
     )
