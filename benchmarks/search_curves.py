@@ -1,7 +1,7 @@
-"""Plot each search's best held-out success against the image evaluations that it had spent."""
+"""Plot each search's held-out success against the image evaluations that it had spent."""
 
 import argparse
-from itertools import accumulate
+from itertools import cycle
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -17,11 +17,10 @@ def main() -> None:
 
     figure = Figure(figsize=(7.5, 3.8), layout="constrained")
     axes = figure.subplots()
-    for path in map(BackwardPath.load, options.paths):
+    for path, style in zip(map(BackwardPath.load, options.paths), cycle(("o-", "s-", "x--"))):
         history = path.result["history"]
-        spent = [*(point["evaluations"] for point in history), path.result["evaluations"]]
-        best = list(accumulate((100 * point["success"] for point in history), max))
-        axes.plot(spent, [*best, best[-1]], ".-", label=f"{path.search['algorithm']}, {path.search['space']}")
+        spent, success = ([point[key] for point in history] for key in ("evaluations", "success"))
+        axes.plot(spent, [100 * rate for rate in success], style, label=path.search["algorithm"])
     axes.set(xlabel="Image evaluations", ylabel="One-step success on held-out images (%)", ylim=(0, 100))
     axes.legend(frameon=False)
     figure.savefig(options.out, dpi=100)

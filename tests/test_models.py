@@ -125,3 +125,9 @@ def test_each_model_resizes_and_normalises_for_itself():
         loaded(large), model((resized - torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)) / 0.5)
     )
     assert spillover.craft(spillover.attack("fpr"), [loaded, loaded], large, [0, 1]).shape == large.shape
+
+
+def test_a_factory_file_imports_its_neighbours(tmp_path):
+    (tmp_path / "neighbouring_layers.py").write_text("from tiny import cnn")
+    (tmp_path / "own.py").write_text("from neighbouring_layers import cnn")
+    assert load_model(f"{tmp_path / 'own.py'}:cnn")(tiny.pictures(1)).shape == (1, 10)

@@ -18,7 +18,7 @@ from spillover.models.classifier import Classifier
 Defend = Callable[[Tensor], Tensor]
 
 # Capture speeds up a prediction in fp32 far less than a gradient in low precision.
-_GAIN_OF_A_PREDICTION = 0.15
+_GAIN_OF_A_PREDICTION = 0.005
 
 
 class Predictor:

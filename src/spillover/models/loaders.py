@@ -188,6 +188,9 @@ def _factory(spec: str) -> _Loaded:
         found = importlib.util.spec_from_file_location(f"_spillover_factory_{Path(source).stem}", source)
         assert found and found.loader
         module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+        # As when it is run as a script, the file can import its neighbours.
+        if (folder := str(Path(source).resolve().parent)) not in sys.path:
+            sys.path.append(folder)
         found.loader.exec_module(module)
     else:
         module = importlib.import_module(source)
