@@ -68,6 +68,8 @@ def main() -> None:
             continue
         steps = {} if spec == "fgsm" else {"steps": options.steps}
         model, normalize = copy.deepcopy(models[name][0]), torchvision.transforms.Normalize(**models[name][1])
+        # The peer's NAA fails on frozen weights.
+        model.requires_grad_(peer == "NAA")
         theirs = getattr(torchattack, peer)(
             model, normalize, images.device, eps=16 / 255, **steps, **settings
         )
