@@ -81,9 +81,7 @@ def resize_pad() -> Stage:
     def stage(images: Tensor, streams: Streams) -> Tensor:
         size, draws = np.array(images.shape[2:]), streams.fractions(3)
         least, canvas = size * 310 // 299, np.maximum(size * 331 // 299, size * 310 // 299 + 1)
-        enlarged = least + (draws[:, :1] * (canvas - least)).astype(int)
-        corners = (draws[:, 1:] * (canvas - enlarged + 1)).astype(int)
-        padded = placed(images, enlarged, corners, canvas.tolist(), "nearest", 0.5)
+        padded = placed(images, draws, least, canvas, "nearest", 0.5)
         return F.interpolate(padded, size.tolist(), mode="bilinear")
 
     return stage

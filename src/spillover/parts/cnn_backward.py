@@ -38,7 +38,7 @@ class DampBranches:
         branches = sites.select("SGM", Kind.BRANCH)
         is_residual_cnn = not (depth.is_dense(branches) or sites.of(Kind.ATTENTION_MAP))
         if is_residual_cnn:
-            branches = [site for stage in depth.stages(branches) for site in stage[1:]] or branches
+            branches = depth.past_stage_starts(branches)
         rule = ScaleGradient((0.2 if is_residual_cnn else 0.5) if self.decay is None else self.decay)
         return Binding([(site, rule) for site in branches], {"decay": rule.scale})
 

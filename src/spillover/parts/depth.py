@@ -6,12 +6,17 @@ from itertools import groupby
 from spillover.core.errors import require
 from spillover.core.sites import Kind, Site, SiteMap
 
-_RELUS = ("relu", "relu6", "hardtanh")
+RELUS = ("relu", "relu6", "hardtanh")
 
 
 def stages(branches: Sequence[Site]) -> list[list[Site]]:
     """Runs of branches with one shape."""
     return [list(run) for _, run in groupby(branches, lambda site: site.shape)]
+
+
+def past_stage_starts(branches: list[Site]) -> list[Site]:
+    """All but each stage's first branch, unless that would leave none."""
+    return [site for stage in stages(branches) for site in stage[1:]] or branches
 
 
 def is_dense(branches: Sequence[Site]) -> bool:
@@ -23,7 +28,7 @@ def inside(sites: SiteMap, branch: Site, *kinds: Kind) -> list[Site]:
 
 
 def relus(sites: SiteMap, user: str, kind: Kind = Kind.ACTIVATION) -> list[Site]:
-    found = [site for site in sites.of(kind) if site.operator in _RELUS]
+    found = [site for site in sites.of(kind) if site.operator in RELUS]
     require(found, f"{user} needs ReLU activations, and {sites.model} has none.")
     return found
 
@@ -51,7 +56,7 @@ def late_activations(sites: SiteMap, user: str, start: int | None, choices: Sequ
 def middle_layer(sites: SiteMap) -> Site:
     """The deepest trunk value before the middle whose map is still at least a ninth of the image's side.
 
-    That is the end of ResNet's second stage and VGG-16's conv3_3, as published, and block 4 of ViT-B.
+    In ResNet-50 that is the end of the second stage, as published.
     """
     trunk, room = sites.select("A feature loss", Kind.TRUNK), 0.46 * len(sites.of(Kind.CONV, Kind.LINEAR))
     chosen = trunk[0]

@@ -28,7 +28,7 @@ class DialledDecay:
 
     def bind(self, sites: SiteMap) -> Binding:
         branches = sites.select("LLTA", Kind.BRANCH)
-        chosen = [site for stage in depth.stages(branches) for site in stage[1:]] or branches
+        chosen = depth.past_stage_starts(branches)
 
         def power(branch: Site) -> int:
             # TransferAttack applies the factor at both inner ReLUs of a bottleneck.

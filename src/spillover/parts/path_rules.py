@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spillover.core.rules import Flow, Pass
 from spillover.core.sites import Kind, Site, SiteMap
+from spillover.parts.depth import RELUS
 from spillover.parts.skip_paths import LinearRelu, SkipConv, SkipGrad
 from spillover.parts.smooth_paths import BlurGradient, BlurTokens, ClipTokens, SmoothActivation, SoftPool
 
@@ -34,10 +35,9 @@ def _edits(site: Site, skip_kernel: str) -> dict[str, Edit | None]:
         case Kind.BRANCH:
             return {"skip_grad": SkipGrad()}
         case Kind.ACTIVATION:
-            is_relu = site.operator in ("relu", "relu6", "hardtanh")
             return {
                 "smooth_activation": SmoothActivation(site.operator),
-                "linear_relu": LinearRelu() if is_relu else None,
+                "linear_relu": LinearRelu() if site.operator in RELUS else None,
             }
         case Kind.CONV if site.window:
             is_spatial = max(site.window.kernel) >= 3

@@ -41,9 +41,7 @@ class DiverseInput:
         """Each image's draws, in [0, 1), decide whether it changes, its new size, its top and its left."""
         size = np.array(images.shape[2:])
         canvas = np.maximum((size * self.ratio + 1e-6).astype(int), size + 1)
-        enlarged = size + (draws[:, 1:2] * (canvas - size)).astype(int)
-        corners = (draws[:, 2:] * (canvas - enlarged + 1)).astype(int)
-        padded = placed(images, enlarged, corners, canvas.tolist(), self.interpolation, self.fill)
+        padded = placed(images, draws[:, 1:], size, canvas, self.interpolation, self.fill)
         views = F.interpolate(padded, size.tolist(), mode=self.interpolation)
         return torch.where(beside(images, draws[:, 0] < self.probability).view(-1, 1, 1, 1), views, images)
 

@@ -1,7 +1,5 @@
 """Geometry that differs from image to image, applied to a whole batch at once."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -18,9 +16,11 @@ def sample(images: Tensor, rows: Tensor, columns: Tensor, mode: str) -> Tensor:
 
 
 def placed(
-    images: Tensor, sizes: np.ndarray, corners: np.ndarray, canvas: Sequence[int], mode: str, fill: float
+    images: Tensor, draws: np.ndarray, least: np.ndarray, canvas: np.ndarray, mode: str, fill: float
 ) -> Tensor:
-    """Resize each image to its row of `sizes`, and put it on a canvas at its row of `corners`."""
+    """Put each image on a canvas. Its draws, in [0, 1), decide its size from `least` up, its top and left."""
+    sizes = least + (draws[:, :1] * (canvas - least)).astype(int)
+    corners = (draws[:, 1:] * (canvas - sizes + 1)).astype(int)
 
     def along(axis: int) -> tuple[Tensor, Tensor]:
         inner, size = np.arange(canvas[axis]) - corners[:, [axis]], sizes[:, [axis]]
