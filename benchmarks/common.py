@@ -26,6 +26,10 @@ def load_images(data: Path, limit: int | None) -> tuple[torch.Tensor, torch.Tens
     return images, torch.tensor([item.label for item in items])
 
 
+def load_targets(data: Path, limit: int | None) -> torch.Tensor:
+    return torch.tensor([item.target for item in open_dataset(data, limit=limit).items])
+
+
 def measure(*command: object) -> tuple[float, float]:
     """A command's wall seconds and peak memory in GB."""
     start = time.perf_counter()

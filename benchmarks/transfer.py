@@ -1,15 +1,19 @@
 """Transfer success over a panel of victims, for several attacks or precisions on the same images.
 
-Intervals are at 95%, with images as the units. The difference is paired, from the first row.
+Intervals are at 95%, with images as the units. The difference is paired, from the first row. On one CPU thread the
+time is that thread's own, so that one run per core can share a machine.
 """
 
 import argparse
+import hashlib
 import time
 from itertools import product
 from pathlib import Path
+from tempfile import mkdtemp
 
 import torch
-from common import VICTIMS, load_images, row
+from common import VICTIMS, load_images, load_targets, row
+from safetensors.torch import load_file, save_file
 
 import spillover
 from spillover.engine.craft import Crafter
@@ -18,11 +22,34 @@ from spillover.evaluation.statistics import wilson
 from spillover.graph.hardware import choose_device
 
 
-def interval(shares: torch.Tensor) -> str:
+def interval(shares: torch.Tensor, victims: int) -> str:
     """Wilson's, for as many independent trials as would give the spread of the images' shares."""
     rate, spread = min(shares.mean().item(), 1), shares.var().item()
-    trials = len(shares) * min(max(rate * (1 - rate) / spread, 1), len(VICTIMS)) if spread else len(shares)
+    trials = len(shares) * min(max(rate * (1 - rate) / spread, 1), victims) if spread else len(shares)
     return "{:.0f} to {:.0f}".format(*(100 * bound for bound in wilson(rate * trials, trials)))
+
+
+def crafted(options, spec, precision, images, labels, targets) -> dict[str, torch.Tensor]:
+    """The adversarial images and their cost, from --keep if a run there has already made enough of them."""
+    settings = (options.data.name, options.surrogate, spec, precision, options.eps, options.targeted)
+    file = options.keep / f"{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}.safetensors"
+    if file.exists() and len((kept := load_file(file))["images"]) >= len(images):
+        return kept | {"images": kept["images"][: len(images)]}
+    device = choose_device()
+    clock = time.process_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+    attack = spillover.attack(spec, eps=options.eps / 255, targeted=options.targeted)
+    surrogates = [spillover.load_model(name) for name in options.surrogate]
+    choices = {"seed": 0, "device": device, "precision": precision, "compile": None, "batch_size": None}
+    crafter = Crafter(attack, surrogates, images.shape[1:], len(images), **choices)
+    start = clock()
+    adversarial = crafter(images, targets if options.targeted else labels, list(map(str, range(len(images)))))
+    made = {
+        "images": (255 * adversarial).round().byte().contiguous(),
+        "seconds": torch.tensor((clock() - start) / len(images)),
+        "gradients": torch.tensor(crafter.gradients_per_image),
+    }
+    save_file(made, file)
+    return made
 
 
 def main() -> None:
@@ -31,40 +58,42 @@ def main() -> None:
     parser.add_argument("--surrogate", nargs="+", required=True)
     parser.add_argument("--attack", nargs="+", required=True)
     parser.add_argument("--victim", nargs="+", default=VICTIMS)
+    parser.add_argument("--defense", nargs="+", default=["none"])
     parser.add_argument("--precision", nargs="+", default=["auto"])
+    parser.add_argument("--eps", type=int, default=16, help="In 255ths.")
+    parser.add_argument("--targeted", action="store_true")
     parser.add_argument("--limit", type=int)
+    parser.add_argument("--keep", type=Path, help="A folder that keeps adversarial images for later runs.")
     options = parser.parse_args()
+    options.keep = options.keep or Path(mkdtemp())
 
-    (images, labels), device = load_images(options.data, options.limit), choose_device()
-    surrogates = [spillover.load_model(name) for name in options.surrogate]
+    images, labels = load_images(options.data, options.limit)
+    targets = load_targets(options.data, options.limit) if options.targeted else None
     names = [name for name in options.victim if name not in options.surrogate]
-    victims = [Predictor(spillover.load_model(name), images.shape[1:], 10_000, device) for name in names]
-    correct = torch.stack([predict(images) == labels for predict in victims])
+    victims = [
+        Predictor(spillover.load_model(name), images.shape[1:], 10_000, choose_device()) for name in names
+    ]
+
+    def predict(shown: torch.Tensor, defense: str) -> torch.Tensor:
+        shown = shown if defense == "none" else spillover.defense(defense)(shown)
+        return torch.stack([victim(shown) for victim in victims])
+
+    correct = {defense: predict(images, defense) == labels for defense in options.defense}
     short = (name.partition("_")[0] for name in names)
-    row("Attack", "Precision", *short, "Mean", "Interval", "Difference", "Gradients", "s/image")
-    first = None
+    row("Attack", "Precision", "Defence", *short, "Mean", "Interval", "Difference", "Gradients", "s/image")
+    first = {}
     for spec, precision in product(options.attack, options.precision):
-        choices = {"seed": 0, "device": device, "precision": precision, "compile": None, "batch_size": None}
-        crafter = Crafter(spillover.attack(spec), surrogates, images.shape[1:], len(images), **choices)
-        start = time.perf_counter()
-        adversarial = crafter(images, labels, list(map(str, range(len(images)))))
-        seconds = (time.perf_counter() - start) / len(images)
-        fooled = correct & torch.stack([predict(adversarial) != labels for predict in victims])
-        # Each image's share of the mean.
-        shares = fooled / correct.float().mean(1, keepdim=True)
-        first = shares.mean(0) if first is None else first
-        change = 100 * (shares.mean(0) - first)
-        difference = f"{change.mean():+.1f} ± {1.96 * change.std() / len(images) ** 0.5:.1f}"
-        rates = (f"{100 * rate:.1f}" for rate in (*shares.mean(1), shares.mean()))
-        row(
-            spec,
-            precision,
-            *rates,
-            interval(shares.mean(0)),
-            difference,
-            crafter.gradients_per_image,
-            seconds,
-        )
+        made = crafted(options, spec, precision, images, labels, targets)
+        for defense in options.defense:
+            answers = predict(made["images"] / 255, defense)
+            fooled = correct[defense] & (answers == targets if options.targeted else answers != labels)
+            # Each image's share of the mean.
+            shares = fooled / correct[defense].float().mean(1, keepdim=True)
+            change = 100 * (shares.mean(0) - first.setdefault(defense, shares.mean(0)))
+            difference = f"{change.mean():+.1f} ± {1.96 * change.std() / len(images) ** 0.5:.1f}"
+            rates = (f"{100 * rate:.1f}" for rate in (*shares.mean(1), shares.mean()))
+            cost = f"{made['gradients']:g}", made["seconds"].item()
+            row(spec, precision, defense, *rates, interval(shares.mean(0), len(names)), difference, *cost)
 
 
 if __name__ == "__main__":
