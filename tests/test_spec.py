@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import spillover
 from spillover import SpilloverError, parts
-from spillover.methods.spec import parse_spec
+from spillover.core.spec import parse_spec
 
 
 def test_options_are_read_as_their_types():

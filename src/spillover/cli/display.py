@@ -86,15 +86,20 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: 
     (console if console.is_terminal else wide).print(table)
 
 
-def print_run(path: Path, summary: dict[str, Any]) -> None:
-    from spillover.data.run_folder import RunFolder
-    from spillover.workflows import findings
+def print_run(path: Path) -> None:
+    from spillover.workflows.reporting import findings
+    from spillover.workflows.reporting.results import Results
 
-    folder = RunFolder(path)
-    record = folder.read_record()
-    say(f"{findings.headline(record)}\n{findings.cost(record, summary)}")
-    if summary["victims"]:
-        print_table(findings.COLUMNS, map(findings.victim_row, summary["victims"]), numbers=True)
-    for note in findings.notes(record, summary):
+    results = Results.open(path)
+    say(f"{findings.headline(results)}\n{findings.cost(results)}")
+    victims = results.summary["victims"]
+    if results.audit:
+        print_table(findings.BUDGET_COLUMNS, findings.budget_rows(results), numbers=True)
+    if len(victims) > bool(results.audit):
+        print_table(findings.COLUMNS, map(findings.victim_row, victims), numbers=True)
+    if results.audit:
+        verdict = findings.verdict(results)
+        say("\n".join([verdict.headline, *verdict.details, findings.CAVEAT]))
+    for note in findings.notes(results):
         say(f"Note: {note}")
-    say(f"Report: {folder.report}")
+    say(f"Report: {results.folder.report}")

@@ -12,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 import spillover
+from spillover.cli import auditing, searching
 from spillover.cli import options as o
 from spillover.cli.display import IS_DISTRIBUTED, errors, print_run, print_table, progress, say, show_options
 from spillover.core.errors import SpilloverError
@@ -28,16 +29,19 @@ app = typer.Typer(
 def demo(out: o.RunOut = Path("spillover-demo")) -> None:
     """Attack a small pretrained model on four bundled photographs, and write a report."""
     with progress() as listener:
-        summary = spillover.demo(out, progress=listener)
-    print_run(out, summary)
+        spillover.demo(out, progress=listener)
+    print_run(out)
+
+
+app.command()(auditing.audit)
 
 
 def _run(
     context: typer.Context,
     data: o.Data,
-    surrogate: o.Surrogates,
-    attack: o.Spec,
     out: o.RunOut,
+    surrogate: o.Surrogates = [],  # noqa: B006
+    attack: o.Spec = "auto",
     victim: o.Victims = [],  # noqa: B006
     defense: o.Defenses = [],  # noqa: B006
     eps: o.Eps = None,
@@ -61,7 +65,7 @@ def _run(
         raise SpilloverError("run needs at least one --victim. To make the images alone, use craft.")
     built = spillover.attack(attack, eps=eps, steps=steps, step_size=step_size, norm=norm, targeted=targeted)
     with progress() as listener:
-        summary = spillover.run(
+        spillover.run(
             data,
             surrogate,
             built,
@@ -82,7 +86,7 @@ def _run(
             distributed=IS_DISTRIBUTED,
             progress=listener,
         )
-    print_run(out, summary)
+    print_run(out)
 
 
 app.command("run", help="Make adversarial images on a surrogate, and score victims on them.")(_run)
@@ -100,65 +104,22 @@ def evaluate(
     """Score more victims on a run's images."""
     options = dict(locals())
     with progress() as listener:
-        summary = spillover.evaluate_run(**options, distributed=IS_DISTRIBUTED, progress=listener)
-    print_run(run, summary)
+        spillover.evaluate_run(**options, distributed=IS_DISTRIBUTED, progress=listener)
+    print_run(run)
 
 
 @app.command()
-def search(
-    data: o.Data,
-    surrogate: o.Surrogate,
-    validator: Annotated[
-        list[str], Option(metavar="MODEL", help="A model that scores paths. May be repeated.")
-    ],
-    out: Annotated[Path, Option(metavar="PATH.json", help="The path file. The same command again resumes.")],
-    algorithm: Annotated[str, Option(metavar="gradient|tpe|random", help="How to search.")] = "gradient",
-    space: Annotated[
-        str, Option(metavar="paper|full", help="The rules to weight, or their names joined by +.")
-    ] = "full",
-    skip_kernel: Annotated[
-        str, Option(metavar="ones|printed|summed|centre", help="SkipConv's kernel.")
-    ] = "ones",
-    evaluations: Annotated[
-        int | None, Option(help="Image evaluations to spend.", show_default="by algorithm")
-    ] = None,
-    seconds: Annotated[
-        float | None, Option(help="Stop after this long. The result then varies with the machine.")
-    ] = None,
-    memory_gb: Annotated[
-        float, Option(help="Memory for the forward passes that tpe and random replay.")
-    ] = 2.0,
-    eps: o.Eps = None,
-    seed: o.Seed = 0,
-    limit: o.Limit = None,
-    size: o.Size = None,
-    resize: o.Resize = "squash",
-    label_base: o.LabelBase = None,
-    ignore_labels: o.IgnoreLabels = False,
-    skip_bad: o.SkipBad = False,
-    batch_size: o.BatchSize = None,
-    device: o.Device = "auto",
-    precision: o.Precision = "auto",
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Finished runs or audits.")],
+    out: Annotated[Path, Option(metavar="FILE", help="Ends in .html, .md, .csv or .tex.")],
 ) -> None:
-    """Search a backward path for a surrogate, to use as pas(path=PATH.json)."""
-    options = dict(locals())
-    with progress() as listener:
-        result = spillover.search(**options, distributed=IS_DISTRIBUTED, progress=listener).result
-    scores = f"{result['unchanged_success']:.0%} unchanged"
-    spent = f"{result['evaluations']} image evaluations in {result['seconds']:.0f} s"
-    if result["found"]:
-        say(
-            f"One-step success on {result['held_out_images']} held-out images: {result['success']:.0%}, "
-            f"against {scores} ({spent})."
-        )
-        if not result["significant"]:
-            say("That is within chance of the unchanged model: the search may have found nothing real.")
-        say(f"Use it with --attack 'pas(path={out})'")
-    else:
-        say(
-            f"The search found nothing better than the unchanged model ({scores}; {spent}). "
-            f"{out} holds an empty path."
-        )
+    """Compare runs or audits, with paired differences from the first."""
+    spillover.report(runs, out=out)
+    say(f"Report: {out}")
+
+
+app.command()(searching.search)
+app.command()(searching.tune)
 
 
 @app.command()

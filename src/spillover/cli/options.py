@@ -20,9 +20,17 @@ def _size(text: str) -> int | tuple[int, ...]:
 
 Data = Annotated[Path, Argument(metavar="DATA", help="A folder, a label file, a Parquet file or one image.")]
 Surrogates = Annotated[
-    list[str], Option(metavar="MODEL", help="The model to attack. Several make an ensemble.")
+    list[str],
+    Option(
+        metavar="MODEL",
+        help="The model to attack. Several make an ensemble.",
+        show_default="resnet50.a1_in1k",
+    ),
 ]
 Surrogate = Annotated[str, Option(metavar="MODEL", help="The model whose gradients are used.")]
+Validators = Annotated[
+    list[str], Option(metavar="MODEL", help="A model that scores what is found. May be repeated.")
+]
 Victims = Annotated[list[str], Option(metavar="MODEL", help="A model to score. May be repeated.")]
 Defenses = Annotated[
     list[str],

@@ -10,6 +10,7 @@ from torch import Tensor
 from spillover.core.budget import Budget, LInf
 from spillover.core.errors import require
 from spillover.core.rules import Dials, Refinement
+from spillover.core.sites import SiteMap
 from spillover.core.streams import Streams
 
 MAX_STEPS = 10_000
@@ -43,6 +44,15 @@ class Batch:
     def pixel_step(self) -> float:
         """How far a step moves a typical pixel. Under L-infinity it is the step size."""
         return self.step_size * self.budget.per_pixel(self.clean) / self.budget.eps
+
+
+class Sighting(NamedTuple):
+    """What a part may know of a surrogate. `sites` is None where the model cannot be captured."""
+
+    name: str
+    weights_hash: str
+    side: int
+    sites: SiteMap | None
 
 
 class Gradient(Protocol):
@@ -105,6 +115,7 @@ class Attack:
     """Make one with `spillover.attack`, and change its parts with `dataclasses.replace`.
 
     A part that makes no sense in some attacks has a method `check(attack)`, which raises for those.
+    A refinement with a method `adapt(attack, sightings)` returns the attack to run in its place, and notes.
     """
 
     name: str = "custom"

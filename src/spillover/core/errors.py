@@ -18,6 +18,10 @@ class BrokenGradientError(SpilloverError):
     """An attack that could not move an image, which would otherwise pass for a robust victim."""
 
 
+class ServerError(SpilloverError):
+    """A request that got no usable answer. It counts neither for a model nor against it."""
+
+
 class Problems:
     """Use `with problems:` around each check, then `raise_any`, so that the user learns of all at once."""
 

@@ -1,17 +1,25 @@
 """Writing files so that a kill never leaves half of one."""
 
+import csv
 import glob
+import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from textwrap import shorten
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from spillover.core.errors import SpilloverError, nearest, require
+from spillover.core.errors import SpilloverError, first_line, nearest, require
+
+Kind = TypeVar("Kind")
+MAX_BYTES = 10_000_000
+# A spreadsheet would run a cell that starts with one of these, so it gets a leading apostrophe.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 @contextmanager
@@ -74,6 +82,15 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
+def as_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row]
+        for row in (header, *rows)
+    )
+    return text.getvalue()
+
+
 def check_format_version(content: object, newest: int, path: Path) -> None:
     version = content.get("format_version") if isinstance(content, dict) else None
     require(
@@ -84,6 +101,28 @@ def check_format_version(content: object, newest: int, path: Path) -> None:
         isinstance(version, int) and version <= newest,
         f"{path} is in format {version}, but this spillover reads up to format {newest}. Upgrade spillover.",
     )
+
+
+def read_versioned(path: Path, kind: type[Kind], newest: int, what: str, maker: str) -> Kind:
+    """A small JSON file of ours, as the dataclass that it was written from."""
+    from pydantic import TypeAdapter, ValidationError
+
+    require(path.is_file(), f"The {what} {path} does not exist. Make one with {maker}.")
+    require(
+        path.stat().st_size <= MAX_BYTES,
+        f"{path} is larger than {MAX_BYTES // 10**6} MB, so it is no {what}.",
+    )
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise SpilloverError(f"{path} is not a JSON file ({first_line(error)}).") from None
+    check_format_version(content, newest, path)
+    try:
+        return TypeAdapter(kind).validate_python(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        detail = " ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])
+        raise SpilloverError(f"{path} is not a valid {what}: {detail}") from None
 
 
 def differences(before: object, now: object, name: str = "") -> Iterator[str]:

@@ -43,6 +43,13 @@ class Classes:
                         table[_plain(spelling)].add(index)
         return tables
 
+    def shown(self, dataset: Dataset) -> list[str] | None:
+        """The names that a report uses. Without the model's or the data's, it shows numbers or ImageNet's."""
+        order = dataset.class_order
+        if self.names:
+            return list(self.names)
+        return list(order) if len(order) == self.count and not any(map(self.matches, order)) else None
+
     def matches(self, name: str) -> list[int]:
         found = next((table[_plain(name)] for table in self._tables if _plain(name) in table), ())
         return sorted(found) or ([int(name)] if name.isdecimal() else [])

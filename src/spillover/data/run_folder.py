@@ -12,12 +12,15 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from spillover.core.errors import SpilloverError, first_line, require
+from spillover.core.errors import SpilloverError, first_line, require, some
 from spillover.core.files import (
+    as_csv,
     check_format_version,
+    differences,
     exclusively,
     remove_leftovers,
     replacing,
+    require_exists,
     require_writable,
     write_json,
     write_text,
@@ -25,8 +28,6 @@ from spillover.core.files import (
 from spillover.core.team import ALONE, Team
 
 FORMAT_VERSION = 1
-# A spreadsheet would run a cell that starts with one of these, so it gets a leading apostrophe.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 _PNG_END = b"IEND\xaeB`\x82"
 _SUBFOLDERS = ("clean", "adversarial")
 
@@ -117,6 +118,33 @@ class RunFolder:
             check_format_version(record, FORMAT_VERSION, self.path)
         return record
 
+    def read_finished_record(self) -> dict[str, Any]:
+        require_exists(self.path)
+        record = self.read_record()
+        require(self.has("summary.json"), f"{self.path} is not finished. Run the command that made it again.")
+        return record
+
+    def matching_record(self, settings: dict[str, Any]) -> dict[str, Any] | None:
+        """The record of an earlier command, if there was one. It must have had the same settings."""
+        if not self.has("run.json"):
+            return None
+        earlier = self.read_record()
+        changes = list(differences({key: earlier.get(key) for key in settings}, settings))
+        require(
+            not changes,
+            f"{self.path} holds a run with other settings: {some(changes, 3, '; ')}. Choose a new folder.",
+        )
+        return earlier
+
+    def read_audit(self) -> dict[str, Any]:
+        with self._reading("audit.json") as text:
+            audit = json.loads(text)
+            check_format_version(audit, FORMAT_VERSION, self.path / "audit.json")
+        return audit
+
+    def write_audit(self, audit: dict[str, Any]) -> None:
+        write_json(self.path / "audit.json", {"format_version": FORMAT_VERSION, **audit})
+
     def write_record(self, record: dict[str, Any]) -> None:
         write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
 
@@ -173,15 +201,7 @@ class RunFolder:
             ) from error
 
     def _write_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(header)
-        for row in rows:
-            writer.writerow(
-                f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
-                for cell in row
-            )
-        write_text(self.path / name, text.getvalue())
+        write_text(self.path / name, as_csv(header, rows))
 
 
 def _is_whole(image: Path) -> bool:

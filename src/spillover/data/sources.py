@@ -40,6 +40,10 @@ def open_dataset(
     )
 
 
+def shown_as(data: Data) -> str:
+    return str(data) if isinstance(data, str | Path) else "DATA"
+
+
 def _open(path: Path, ignore_labels: bool) -> Dataset:
     require_exists(path)
     if not path.is_dir():

@@ -37,6 +37,25 @@ def _remembered(classifier: Classifier, what: str, key: object, make: Callable[[
     return kept[what][1]
 
 
+def network_of(classifier: Classifier, shape: Sequence[int], device: torch.device) -> Network:
+    key = tuple(shape), device, classifier.checksum()
+    return _remembered(classifier, "network", key, partial(Network, classifier, shape, device))
+
+
+def adapted(
+    attack: Attack, classifiers: Sequence[Classifier], shape: Sequence[int], device: torch.device
+) -> tuple[Attack, list[str]]:
+    """The attack with every choice that waited for the surrogates made, and notes on those choices."""
+    notes = []
+    for part in attack.refinements:
+        if hasattr(part, "adapt"):
+            attack, more = part.adapt(
+                attack, [network_of(each, shape, device).sighting for each in classifiers]
+            )
+            notes += more
+    return attack, notes
+
+
 class Crafter:
     """An attack ready to run on `count` images of one shape. `plans` repeats an earlier run's choices."""
 
@@ -57,12 +76,13 @@ class Crafter:
         require(isinstance(attack, Attack), "Build the attack first, as in spillover.attack('fpr').")
         check_precision(precision)
         keep_freed_memory()
-        self.attack, self.seed, self.device, self.dtype = attack, seed, device, classifiers[0].dtype
+        self.seed, self.device, self.dtype = seed, device, classifiers[0].dtype
         example = torch.empty(0, *shape, device=device)
-        profiles = [classifier.profile(example) for classifier in classifiers]
+        profiles = [classifier.require_surrogate(example) for classifier in classifiers]
         self.classes = profiles[0].classes
         for classifier, profile in zip(classifiers, profiles, strict=True):
             require_same_classes(classifier.name, profile.classes, self.classes)
+        self.attack = attack = adapted(attack, classifiers, shape, device)[0]
         flops = sum(profile.flops for profile in profiles)
         self.batching = Batching(min(choose_batch_size(device, flops, batch_size), count))
         passes = passes_per_member(attack, len(classifiers), shape[0]) * count
@@ -70,15 +90,7 @@ class Crafter:
         jobs = [Job(device, passes, profile.flops) for profile in profiles]
         options: dict[str, Any] = {"precision": precision if passes else "fp32", "compile": compile}
 
-        networks = [
-            _remembered(
-                each,
-                "network",
-                (tuple(shape), device, each.checksum()),
-                partial(Network, each, shape, device),
-            )
-            for each in classifiers
-        ]
+        networks = [network_of(each, shape, device) for each in classifiers]
 
         def prepare_all() -> list[Surrogate]:
             members = zip_longest(networks, fit(attack, networks), jobs, plans)

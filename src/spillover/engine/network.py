@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from spillover.core.attack import Pool
+from spillover.core.attack import Pool, Sighting
+from spillover.core.errors import CaptureError
 from spillover.core.rules import Rule, State
 from spillover.core.sites import Site, SiteMap
 from spillover.data.images import Framing, bundled_photos
@@ -51,6 +53,14 @@ class Network:
     @property
     def sites(self) -> SiteMap:
         return self._found[0]
+
+    @cached_property
+    def sighting(self) -> Sighting:
+        sites = None
+        with suppress(CaptureError):
+            sites = self.sites
+        side = min(self.classifier.size or self._framing.size)
+        return Sighting(self.classifier.name, self.classifier.weights_hash(), side, sites)
 
     def with_rules(self, rules: Sequence[tuple[Site, Rule]]) -> Graph:
         return rewrite(self.graph, self._found[1] if rules else {}, rules)

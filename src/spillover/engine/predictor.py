@@ -43,12 +43,26 @@ class Predictor:
                 self._forward = Program(lower(network.graph, replace(how, backward=False)))
 
     def __call__(self, images: Tensor, defend: Defend | None = None) -> Tensor:
-        return torch.cat(
-            list(self.batching.over(len(images), lambda rows: self._batch(images[rows], defend)))
+        return self._over(images, lambda batch: self.decide(self._batch(batch, defend)))
+
+    def outputs(self, images: Tensor) -> Tensor:
+        """Logits, or one column of labels from a model that gives nothing else."""
+        return self._over(images, self._batch)
+
+    def decide(self, outputs: Tensor) -> Tensor:
+        if self.classes:
+            return outputs.argmax(1)
+        require(
+            (outputs >= 0).all(),
+            f"{self.network.classifier.name} answered {outputs.min():.0f}, which is no class.",
         )
+        return outputs[:, 0].long()
+
+    def _over(self, images: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.cat(list(self.batching.over(len(images), lambda rows: compute(images[rows]))))
 
     @torch.no_grad()
-    def _batch(self, images: Tensor, defend: Defend | None) -> Tensor:
+    def _batch(self, images: Tensor, defend: Defend | None = None) -> Tensor:
         network = self.network
         images = images.to(network.device, network.dtype)
         # By default cuDNN rounds fp32 convolutions to TF32.
@@ -57,4 +71,4 @@ class Predictor:
         require(
             not logits.isnan().any(), f"{network.classifier.name} gave NaN outputs, so it cannot be scored."
         )
-        return logits.argmax(1).cpu()
+        return logits.cpu()

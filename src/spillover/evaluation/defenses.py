@@ -14,12 +14,12 @@ from PIL import Image
 from torch import Tensor
 
 from spillover.core.errors import SpilloverError, first_line, require, require_in, unknown
+from spillover.core.options import call_with_options
+from spillover.core.spec import parse_spec
 from spillover.core.streams import Streams
 from spillover.core.tensors import to_levels
 from spillover.data.images import to_picture, to_tensor
 from spillover.evaluation import purifiers
-from spillover.methods.options import call_with_options
-from spillover.methods.spec import parse_spec
 from spillover.models.checkpoints import read_checkpoint
 from spillover.parts.warps import placed
 

@@ -1,8 +1,10 @@
 """Success rates with their numerators, denominators and intervals."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 _Z_95 = 1.959963984540054
@@ -37,3 +39,51 @@ class Score:
         trials, fooled = int(correct.sum()), int((correct & hit).sum())
         success, low, high = (fooled / trials, *wilson(fooled, trials)) if trials else (None, None, None)
         return cls(len(labels), trials, fooled, success, low, high, int(wrong.sum()) / len(labels))
+
+
+def binomial_tail(hits: int, trials: int, chance: float = 0.5) -> float:
+    """The probability of at least this many hits by guessing."""
+    guesses = torch.distributions.Binomial(trials, torch.tensor(chance, dtype=torch.float64))
+    return min(float(guesses.log_prob(torch.arange(hits, trials + 1, dtype=torch.float64)).exp().sum()), 1)
+
+
+def skill(predicted: Tensor, labels: Tensor) -> tuple[float, float]:
+    """Accuracy as a share of the way from chance to perfect (Cohen's kappa), and that chance.
+
+    Chance is what the same answers would score if shuffled, so always naming the commonest class scores 0.
+    """
+    chance = sum(
+        float((labels == each).double().mean() * (predicted == each).double().mean())
+        for each in labels.unique()
+    )
+    return (float((predicted == labels).double().mean()) - chance) / max(1 - chance, 1e-9), chance
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Two yes-or-no outcomes on the same images: `gained` have only the second, and `lost` only the first."""
+
+    images: int
+    gained: int
+    lost: int
+
+    @classmethod
+    def of(cls, first: Sequence[bool] | Tensor, second: Sequence[bool] | Tensor) -> "Paired":
+        before, after = (torch.as_tensor(each, dtype=torch.bool) for each in (first, second))
+        return cls(len(before), int((after & ~before).sum()), int((before & ~after).sum()))
+
+    @property
+    def difference(self) -> float:
+        return (self.gained - self.lost) / self.images
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Agresti and Min's 95% interval for the difference, which stays honest when few images differ."""
+        count, net = self.images + 2, self.gained - self.lost
+        spread = _Z_95 * math.sqrt(self.gained + self.lost + 1 - net**2 / count)
+        return max((net - spread) / count, -1), min((net + spread) / count, 1)
+
+    @property
+    def p_rise(self) -> float:
+        """McNemar's exact test, one-sided: how often chance alone would show such a rise."""
+        return binomial_tail(self.gained, self.gained + self.lost)

@@ -1,5 +1,6 @@
 """Score a victim, always in full precision."""
 
+import sys
 from functools import partial
 
 import torch
@@ -40,6 +41,7 @@ def evaluate(
     predict = Predictor(
         load_model(victim), images.shape[1:], 2 * count, choose_device(device, images), batch_size
     )
-    truth = checked_labels(labels, count, predict.classes)
-    goals = None if targets is None else checked_labels(targets, count, predict.classes, "targets")
+    classes = predict.classes or sys.maxsize
+    truth = checked_labels(labels, count, classes)
+    goals = None if targets is None else checked_labels(targets, count, classes, "targets")
     return Score.of(predict(images, defend), predict(adversarial, defend), truth, goals)

@@ -9,11 +9,11 @@ from spillover import parts
 from spillover.core.attack import Attack
 from spillover.core.budget import L2, Budget, LInf
 from spillover.core.errors import SpilloverError, require, unknown
+from spillover.core.options import call_with_options
 from spillover.core.rules import OnMembers
-from spillover.methods.options import call_with_options
+from spillover.core.spec import Value, parse_number, parse_spec
 from spillover.methods.recipe import METHODS, Recipe
 from spillover.methods.registry import find_method
-from spillover.methods.spec import Value, parse_number, parse_spec
 
 _SLOTS = ("transforms", "refinements", "before_momentum", "after_sign")
 

@@ -11,13 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from spillover.core.errors import SpilloverError, first_line, require
+from spillover.core.errors import ServerError, SpilloverError, first_line, require
+from spillover.models.foreign import Foreign
+from spillover.models.preprocessing import Preprocessing
 
 _LUMA = (0.299, 0.587, 0.114)
 
 
 class Profile(NamedTuple):
-    """What one forward pass shows about a network."""
+    """What one forward pass shows about a network. One that answers with labels alone has 0 `classes`."""
 
     classes: int
     gives_probabilities: bool
@@ -41,7 +43,10 @@ class Body(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Made by `spillover.load_model`. `size` is None where the network takes images as they come."""
+    """Made by `spillover.load_model`. `size` is None where the network takes images as they come.
+
+    `states_input` is false where nothing says how the network wants its pixels, so that [0, 1] is a guess.
+    """
 
     mean: Tensor
     std: Tensor
@@ -57,6 +62,8 @@ class Classifier(nn.Module):
         channels: int | None = None,
         weights: str | None = None,
         class_names: Sequence[str] | None = None,
+        bgr: bool = False,
+        states_input: bool = True,
     ) -> None:
         super().__init__()
         require((mean is None) == (std is None), "Give both mean and std, or neither.")
@@ -64,12 +71,42 @@ class Classifier(nn.Module):
         self.name, self.weights, self.channels = name, weights, channels
         names = getattr(network, "class_names", None) if class_names is None else class_names
         self.class_names = None if names is None else [str(name) for name in names]
+        self.bgr, self.states_input = bgr, states_input
+        self.offer_names(self.class_names)
         self.size = None if size is None else (size, size) if isinstance(size, int) else (size[0], size[-1])
         for key, values, default in (("mean", mean, 0), ("std", std, 1)):
             tensor = torch.as_tensor(default if values is None else values, dtype=torch.float64)
             self.register_buffer(key, tensor.float().reshape(-1, 1, 1), persistent=False)
         require((self.std > 0).all(), f"std must be above zero; got {std}.")
         self._profiles: dict[torch.Size, Profile] = {}
+
+    @property
+    def foreign(self) -> Foreign | None:
+        return self.body.network if isinstance(self.body.network, Foreign) else None
+
+    @property
+    def is_opaque(self) -> bool:
+        """Its weights cannot be seen, so only its answers tell whether it is still the same model."""
+        return bool(self.foreign and self.foreign.is_opaque)
+
+    def offer_names(self, names: Sequence[str] | None) -> None:
+        """The classes in order, in case that it answers with their names and knows no order of its own."""
+        if self.foreign and names:
+            self.foreign.vocabulary = self.class_names or list(names)
+
+    def forget(self) -> None:
+        """Drop a server's kept answers, so that it is really asked again."""
+        if self.foreign:
+            self.foreign.forget()
+
+    def variant(self, preprocessing: Preprocessing | None = None, **changes: Any) -> "Classifier":
+        """The same network with other settings."""
+        keys = ("name", "mean", "std", "size", "channels", "weights", "class_names", "bgr", "states_input")
+        settings = {key: getattr(self, key) for key in keys} | (
+            preprocessing._asdict() if preprocessing else {}
+        )
+        settings |= changes
+        return Classifier(settings.pop("network", self.body.network), **settings)
 
     def forward(self, images: Tensor) -> Tensor:
         profile = self.profile(images)
@@ -82,10 +119,12 @@ class Classifier(nn.Module):
             images = images.expand(-1, 3, -1, -1)
         if self.size and images.shape[2:] != self.size:
             images = F.interpolate(images, self.size, mode="bilinear", antialias=True)
-        return (images - self.mean) / self.std
+        return ((images.flip(1) if self.bgr else images) - self.mean) / self.std
 
     @staticmethod
     def to_logits(outputs: Tensor, profile: Profile) -> Tensor:
+        if not profile.classes:
+            return outputs
         if outputs.shape[1] == 1:
             outputs = torch.cat(
                 [1 - outputs if profile.gives_probabilities else torch.zeros_like(outputs), outputs], 1
@@ -118,7 +157,9 @@ class Classifier(nn.Module):
                 inputs = self.preprocess(images)
                 with FlopCounterMode(display=False) as counter:
                     outputs = self.body(inputs)
-                if outputs.shape[1] == 1:
+                if not outputs.is_floating_point():
+                    probabilities = False
+                elif outputs.shape[1] == 1:
                     # One logit can lie in [0, 1] by chance, but not on wild inputs too.
                     wild = [self.body(inputs * factor) for factor in (-100, -10, 10, 100)]
                     probabilities = all(
@@ -126,12 +167,29 @@ class Classifier(nn.Module):
                     )
                 else:
                     probabilities = bool((outputs >= 0).all() and (outputs.sum() - 1).abs() < 1e-3)
+        except ServerError:
+            raise
         except Exception as error:
             size = "x".join(map(str, shape))
-            raise SpilloverError(f"{self.name} cannot run on {size} images ({first_line(error)}).") from error
-        require(outputs.is_floating_point(), f"{self.name} must return logits or probabilities, not labels.")
-        classes = {1: 2, 1001: 1000}.get(outputs.shape[1], outputs.shape[1])
-        return Profile(classes, probabilities, counter.get_total_flops())
+            reason = error if isinstance(error, SpilloverError) else first_line(error)
+            raise SpilloverError(f"{self.name} cannot run on {size} images ({reason}).") from error
+        width = outputs.shape[1]
+        classes = (
+            0 if width == 1 and not outputs.is_floating_point() else {1: 2, 1001: 1000}.get(width, width)
+        )
+        return Profile(classes, probabilities, counter.get_total_flops() if self.gives_gradients else 0)
+
+    @property
+    def gives_gradients(self) -> bool:
+        return self.foreign is None or self.foreign.gives_gradients
+
+    def require_surrogate(self, like: Tensor) -> Profile:
+        require(self.gives_gradients, f"{self.name} gives no gradient, so it can only be a victim.")
+        profile = self.profile(like)
+        require(
+            profile.classes, f"As a surrogate, {self.name} must return logits or probabilities, not labels."
+        )
+        return profile
 
     @property
     def dtype(self) -> torch.dtype:
@@ -156,7 +214,7 @@ class Classifier(nn.Module):
         return copy.deepcopy(self, shared).eval().to(device, self.dtype)
 
     def weights_hash(self) -> str:
-        digest = hashlib.sha256()
+        digest = hashlib.sha256((self.foreign.identity if self.foreign else b"") + b"bgr" * self.bgr)
         for tensor in (*self.body.state_dict().values(), self.mean, self.std):
             if isinstance(tensor, Tensor):
                 digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -173,4 +231,4 @@ class Classifier(nn.Module):
 
 
 def require_same_classes(name: str, classes: int, expected: int) -> None:
-    require(classes == expected, f"{name} has {classes} classes, but the surrogate has {expected}.")
+    require(classes in (0, expected), f"{name} has {classes} classes, but the surrogate has {expected}.")

@@ -1,7 +1,9 @@
-"""From a model's name to a Classifier. Each library is imported when it is first needed."""
+"""From a model's name, file or address to a Classifier."""
 
 import importlib
 import importlib.util
+import inspect
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,12 +13,20 @@ import torch
 from torch import nn
 
 from spillover.core.errors import SpilloverError, first_line, require, unknown
-from spillover.models.checkpoints import read_checkpoint
+from spillover.core.files import require_exists
+from spillover.core.options import call_with_options
+from spillover.core.spec import Value, parse_options
 from spillover.models.classifier import Classifier
+from spillover.models.connection import Connection, without_secrets
+from spillover.models.exported import ExportedModel
+from spillover.models.foreign import Function, takes_images
+from spillover.models.hubs import Loaded, from_hugging_face, from_timm, from_torchvision
+from spillover.models.onnx_file import OnnxModel
+from spillover.models.preprocessing import PRESETS
+from spillover.models.server import ServedModel
 
-ModelLike = str | nn.Module
+ModelLike = str | Path | nn.Module | Callable[[torch.Tensor], Any]
 Models = ModelLike | Sequence[ModelLike]
-_Loaded = tuple[nn.Module, dict[str, Any]]
 
 
 def load_model(
@@ -28,34 +38,34 @@ def load_model(
     name: str | None = None,
     class_names: Sequence[str] | None = None,
 ) -> Classifier:
-    """Load a classifier, or wrap a module.
+    """Load a classifier, or wrap a module or a function.
 
     `model` is a timm name, `TIMM_NAME@CHECKPOINT`, `torchvision:NAME`, `hf:REPO_OR_FOLDER`,
-    `package.module:factory`, `file.py:factory` or a module. Named models bring their own normalisation
-    and input size. A module or factory takes [0, 1] images as they are, unless `mean` and `std` are given.
+    `package.module:factory`, `file.py:factory`, a `.pt2` or `.onnx` file, a server's URL, a module or a
+    function. Named models bring their own normalisation and input size. Others take [0, 1] images as they
+    are, unless `mean` and `std` are given. Options may follow a name, as in `model.onnx(input=0-255)`.
     """
     options = {"mean": mean, "std": std, "size": size, "name": name, "class_names": class_names}
-    given = {key: value for key, value in options.items() if value is not None}
+    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
     if isinstance(model, Classifier):
         require(
             not given, f"{model.name} is already loaded; give {' and '.join(given)} when first loading it."
         )
         return model
-    if isinstance(model, nn.Module):
-        return Classifier(model, **{"name": type(model).__name__, **given})  # type: ignore[arg-type]
-    require(isinstance(model, str), f"A model is a name or a torch module; got {type(model).__name__}.")
-    try:
-        # Building a network draws its initial weights from the global generator.
-        with torch.random.fork_rng(devices=[]):
-            network, settings = _loader(model)(model)
-    except SpilloverError:
-        raise
-    except Exception as error:
-        raise SpilloverError(f"Could not load the model '{model}' ({first_line(error)}).") from error
-    if isinstance(network, Classifier):
-        network.name = name or model
-        return network.eval()
-    return Classifier(network, **{"name": model, **settings, **given}).eval()
+    if callable(model):
+        own_name = getattr(model, "__name__", type(model).__name__)
+        network = model if isinstance(model, nn.Module) else Function(model, name or own_name)
+        return Classifier(network, **{"name": own_name, **given})
+    require(
+        isinstance(model, str | Path),
+        f"A model is a name, a torch module or a function; got {type(model).__name__}.",
+    )
+    return _load(str(model), given)
+
+
+def load_backbone(model: ModelLike) -> Classifier:
+    """A model whose features alone are wanted, so it may lack a trained head."""
+    return _load(model, {}, needs_head=False) if isinstance(model, str) else load_model(model)
 
 
 def as_list(models: Models) -> list[ModelLike]:
@@ -67,121 +77,86 @@ def load_models(models: Models) -> list[Classifier]:
     return [load_model(model) for model in as_list(models)]
 
 
-def _loader(spec: str) -> Callable[[str], _Loaded]:
-    prefix, colon, _ = spec.partition("@")[0].partition(":")
-    return {"torchvision": _torchvision, "hf": _hugging_face}.get(prefix, _factory) if colon else _timm
+def _load(spec: str, given: dict[str, Any], needs_head: bool = True) -> Classifier:
+    parts = re.fullmatch(r"(.*?)(?:\(([^()]*=[^()]*)\))?", spec.strip(), re.DOTALL)
+    assert parts
+    source = parts[1]
+    name = (without_secrets(source) if "://" in source else source) + (f"({parts[2]})" if parts[2] else "")
+    options = parse_options(parts[2] or "", name)
+    own = {key: options.pop(key) for key in inspect.signature(_stated).parameters if key in options}
+    given = call_with_options(name, _stated, own) | given
+    if {"mean", "std"} & given.keys():
+        given["states_input"] = True
+    try:
+        # Building a network draws its initial weights from the global generator.
+        with torch.random.fork_rng(devices=[]):
+            network, settings = _open(source, name, options, needs_head)
+    except SpilloverError:
+        raise
+    except Exception as error:
+        reason = type(error).__name__ if "://" in source else first_line(error)
+        raise SpilloverError(f"Could not load the model '{name}' ({reason}).") from error
+    if isinstance(network, Classifier):
+        return network.variant(**{"name": name, **given}).eval()
+    return Classifier(network, **{"name": name, **settings, **given}).eval()
 
 
-def _timm(spec: str) -> _Loaded:
-    import timm
-
-    name, _, checkpoint = spec.partition("@")
-    tagged = timm.list_models(pretrained=True)
-    if not timm.is_model(name) or ("." in name and name not in tagged):
-        raise unknown("model", name, tagged if "." in name else timm.list_models())
-    network: Any
-    if checkpoint:
-        network, weights = _from_checkpoint(name, Path(checkpoint)), Path(checkpoint).name
-    else:
-        # Drawing initial weights that are about to be replaced takes longer than loading them.
-        with _NoInitialisation():
-            network = timm.create_model(name, pretrained=True)
-        weights = f"{network.pretrained_cfg['architecture']}.{network.pretrained_cfg['tag']}"
-    config = network.pretrained_cfg
-    channels, *size = config["input_size"]
-    return network, {
-        "mean": config["mean"],
-        "std": config["std"],
-        "size": size,
-        "channels": channels,
-        "weights": weights,
-        "class_names": None if checkpoint else config.get("label_names"),
+def _stated(
+    *,
+    input: str | None = None,
+    mean: float | tuple[float, ...] | None = None,
+    std: float | tuple[float, ...] | None = None,
+    size: int | tuple[int, int] | None = None,
+) -> dict[str, Any]:
+    """The options that any model takes."""
+    if input is not None and input not in PRESETS:
+        raise unknown("input", input, PRESETS)
+    options = {"mean": mean, "std": std, "size": size}
+    return (PRESETS[input]._asdict() if input else {}) | {
+        key: value for key, value in options.items() if value is not None
     }
 
 
-class _NoInitialisation(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        fills = ("uniform_", "normal_", "erfinv_", "kaiming_uniform_")
-        target = args[0] if args else (kwargs or {}).get("tensor")
-        if isinstance(target, nn.Parameter) and getattr(func, "__name__", "") in fills:
-            return target.detach().zero_()
-        return func(*args, **(kwargs or {}))
-
-
-def _from_checkpoint(name: str, path: Path) -> nn.Module:
-    import timm
-
-    state = read_checkpoint(path)
-    heads = timm.models.get_pretrained_cfg(name).classifier
-    head = state.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
-    network = timm.create_model(name, num_classes=None if head is None else len(head))
-    network.load_state_dict(state)
-    return network
-
-
-def _torchvision(spec: str) -> _Loaded:
-    from torchvision import models
-
-    name, _, tag = spec.removeprefix("torchvision:").partition(".")
-    if name not in (known := models.list_models(models)):
-        raise unknown("torchvision model", name, known)
-    choices = models.get_model_weights(name).__members__
-    if tag and tag not in choices:
-        raise unknown(f"weights for {name}", tag, choices)
-    weights = choices[tag or "DEFAULT"]
-    preset = weights.transforms()
-    settings = {
-        "mean": preset.mean,
-        "std": preset.std,
-        "size": preset.crop_size,
-        "channels": 3,
-        "weights": str(weights),
-        "class_names": weights.meta["categories"],
-    }
-    return models.get_model(name, weights=weights, progress=False), settings
-
-
-def _hugging_face(spec: str) -> _Loaded:
+def _open(source: str, name: str, options: dict[str, Value], needs_head: bool) -> Loaded:
+    if source.lower().startswith(("http://", "https://")):
+        served = _served(source, name, options)
+        return served, served.intake.settings()
+    call_with_options(name, _stated, options)
+    prefix, colon, _ = source.partition("@")[0].partition(":")
+    if reader := {".onnx": OnnxModel, ".pt2": ExportedModel}.get(Path(source).suffix.lower()):
+        require_exists(Path(source))
+        network = reader(Path(source))
+        return network, {**network.intake.settings(), "weights": Path(source).name}
+    if Path(source, "config.json").is_file() and Path(source, "preprocessor_config.json").is_file():
+        return from_hugging_face(source, needs_head)
+    if colon and prefix == "hf":
+        return from_hugging_face(source, needs_head)
+    if colon:
+        return from_torchvision(source) if prefix == "torchvision" else _factory(source)
     require(
-        importlib.util.find_spec("transformers"),
-        f"'{spec}' needs the transformers package: install it first.",
+        "@" in source or not Path(source).is_file(),
+        f"{source} does not say what network it is. Write ARCHITECTURE@{source} for a timm checkpoint, "
+        "or give a factory as file.py:function.",
     )
-    from transformers import AutoImageProcessor, AutoModelForImageClassification
-
-    source = spec.removeprefix("hf:")
-    network, report = AutoModelForImageClassification.from_pretrained(
-        source, trust_remote_code=False, output_loading_info=True
-    )
-    require(
-        not report["missing_keys"],
-        f"'{spec}' is not a trained classifier: it lacks {min(report['missing_keys'], default='')}.",
-    )
-    processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False).to_dict()
-    box = (processor.get("do_center_crop") and processor.get("crop_size")) or processor["size"]
-    size = (box["height"], box["width"]) if box.get("height") else box["shortest_edge"]
-    normalises = processor.get("do_normalize", True)
-    mean, std = (
-        torch.tensor(processor[key] if normalises else plain)
-        for key, plain in (("image_mean", 0.0), ("image_std", 1.0))
-    )
-    if processor.get("rescale_offset"):
-        mean = mean + 1
-    if processor.get("include_top"):
-        std = std * torch.tensor(processor["image_std"])
-    gain = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
-    channels = getattr(network.config, "num_channels", 3)
-    names = [name for _, name in sorted(network.config.id2label.items())]
-    return network, {
-        "mean": mean / gain,
-        "std": std / gain,
-        "size": size,
-        "channels": channels,
-        "weights": source,
-        "class_names": None if names[0] == "LABEL_0" else names,
-    }
+    return from_timm(source)
 
 
-def _factory(spec: str) -> _Loaded:
+def _served(url: str, name: str, options: dict[str, Value]) -> ServedModel:
+    def connect(
+        *,
+        timeout: float = 30,
+        retries: int = 4,
+        rate: float = 10,
+        token_env: str | None = None,
+        batch: int = 8,
+        layout: str | None = None,
+    ) -> ServedModel:
+        return ServedModel(Connection(url, timeout, retries, rate, token_env), batch, layout)
+
+    return call_with_options(name, connect, options)
+
+
+def _factory(spec: str) -> Loaded:
     source, _, name = spec.rpartition(":")
     if source.endswith(".py"):
         require(Path(source).is_file(), f"The model file {source} does not exist.")
@@ -200,8 +175,13 @@ def _factory(spec: str) -> _Loaded:
         )
     # A factory that leaves some weights random must still give the same model every time.
     torch.default_generator.manual_seed(0)
-    network = getattr(module, name)()
-    require(
-        isinstance(network, nn.Module), f"'{spec}' must return a torch module; got {type(network).__name__}."
+    found_model = getattr(module, name)
+    require(callable(found_model), f"'{spec}' must be a function; got {type(found_model).__name__}.")
+    is_model = isinstance(found_model, nn.Module) or (
+        takes_images(found_model) and not isinstance(found_model, type)
     )
-    return network, {}
+    network = found_model if is_model else found_model()
+    require(
+        callable(network), f"'{spec}' must return a torch module or a function; got {type(network).__name__}."
+    )
+    return network if isinstance(network, nn.Module) else Function(network, spec), {}

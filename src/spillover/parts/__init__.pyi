@@ -1,3 +1,4 @@
+from .auto import Auto as Auto
 from .block_transforms import BlockOperations as BlockOperations
 from .block_transforms import ShuffleBlocks as ShuffleBlocks
 from .cnn_backward import DampBranches as DampBranches
@@ -32,6 +33,7 @@ from .losses import Logit as Logit
 from .losses import Margin as Margin
 from .operator_sampling import OperatorSampling as OperatorSampling
 from .path import BackwardPath as BackwardPath
+from .reframing import Reframe as Reframe
 from .transformer_rules import Blocks as Blocks
 from .transformer_rules import DetachAttention as DetachAttention
 from .transformer_rules import DropAttention as DropAttention
@@ -41,6 +43,7 @@ from .transforms import Darken as Darken
 from .transforms import DiverseInput as DiverseInput
 from .transforms import MixIn as MixIn
 from .transforms import PatchOut as PatchOut
+from .tuning import Tuning as Tuning
 from .updates import DampFlips as DampFlips
 from .updates import Momentum as Momentum
 from .updates import Normalize as Normalize

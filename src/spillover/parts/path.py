@@ -1,21 +1,25 @@
 """A searched backward path: a refinement, and a small JSON file."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from spillover.core.errors import SpilloverError, first_line, require, some, unknown
-from spillover.core.files import check_format_version, write_json
+from spillover.core.errors import require, some, unknown
+from spillover.core.files import read_versioned, write_json
 from spillover.core.rules import Binding
 from spillover.core.sites import SiteMap
 from spillover.parts.path_rules import RULES, Weighted, knobs
 from spillover.parts.skip_paths import SKIP_KERNELS
 
 FORMAT_VERSION = 1
-MAX_BYTES = 10_000_000
+
+
+def check_weights(weights: dict[str, dict[str, float]]) -> None:
+    for site, rules in weights.items():
+        for rule, weight in rules.items():
+            if rule not in RULES:
+                raise unknown("rule", rule, RULES)
+            require(0 <= weight <= 1, f"The weight of {rule} at {site} must lie in [0, 1]; got {weight}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,31 +44,11 @@ class BackwardPath:
     def __post_init__(self) -> None:
         if self.skip_kernel not in SKIP_KERNELS:
             raise unknown("skip kernel", self.skip_kernel, SKIP_KERNELS)
-        for site, rules in self.weights.items():
-            for rule, weight in rules.items():
-                if rule not in RULES:
-                    raise unknown("rule", rule, RULES)
-                require(0 <= weight <= 1, f"The weight of {rule} at {site} must lie in [0, 1]; got {weight}.")
+        check_weights(self.weights)
 
     @classmethod
     def load(cls, file: str | Path) -> "BackwardPath":
-        path = Path(file)
-        require(path.is_file(), f"The path file {path} does not exist. Make one with spillover search.")
-        require(
-            path.stat().st_size <= MAX_BYTES,
-            f"{path} is larger than {MAX_BYTES // 10**6} MB, so it is no path file.",
-        )
-        try:
-            content = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise SpilloverError(f"{path} is not a JSON file ({first_line(error)}).") from None
-        check_format_version(content, FORMAT_VERSION, path)
-        try:
-            return TypeAdapter(cls).validate_python(content)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            detail = " ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])
-            raise SpilloverError(f"{path} is not a valid path file: {detail}") from None
+        return read_versioned(Path(file), cls, FORMAT_VERSION, "path file", "spillover search")
 
     def save(self, file: str | Path) -> None:
         write_json(Path(file), {"format_version": FORMAT_VERSION, **asdict(self)})

@@ -1,6 +1,6 @@
 """The rules that a backward path can weight, and the sites that each one fits."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -87,3 +87,12 @@ def knobs(sites: SiteMap, rules: Collection[str], skip_kernel: str) -> list[Knob
         for rule, edit in _edits(site, skip_kernel).items()
         if edit and rule in rules
     ]
+
+
+def by_site(space: Sequence[Knob], values: Sequence[float]) -> dict[str, dict[str, float]]:
+    """Weights as a file holds them, without the zeros."""
+    weights: dict[str, dict[str, float]] = {}
+    for knob, weight in zip(space, values, strict=True):
+        if weight:
+            weights.setdefault(knob.site.name, {})[knob.rule] = weight
+    return weights

@@ -1,5 +1,6 @@
 """Search by gradient: climb the one-step objective in all the weights at once."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,10 @@ _START_CLOSED = ("skip_conv",)
 class GradientSearch:
     default_evaluations = 600
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, start: Sequence[float] = ()) -> None:
         self.objective, knobs, self.rows, self.batch_size, self.seed, self.team, _ = task
         self.weights = torch.tensor(
-            [0 if knob.rule in _START_CLOSED else _START for knob in knobs], dtype=torch.float32
+            start or [0 if knob.rule in _START_CLOSED else _START for knob in knobs], dtype=torch.float32
         )
         # A smooth ReLU has no slope at exactly 0, so it could never leave.
         self.lowest = torch.tensor([0.01 * (knob.rule == "smooth_activation") for knob in knobs])
@@ -33,7 +34,9 @@ class GradientSearch:
         rows = order[batch * self.batch_size :][: self.batch_size].tolist()
         mine = self.team.share(rows)
         slope = (
-            self.objective.slope(self.weights, mine) * (len(mine) / len(rows)) if mine else 0 * self.weights
+            self.objective.slope(self.weights, mine, self.steps) * (len(mine) / len(rows))
+            if mine
+            else 0 * self.weights
         )
         self.weights.grad = torch.tensor(self.team.gather(slope.tolist())).sum(0)
         if torch.nn.utils.clip_grad_norm_([self.weights], 1.0).isfinite():

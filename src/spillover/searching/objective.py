@@ -3,23 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spillover.core.budget import LInf
 from spillover.core.errors import BrokenGradientError
-from spillover.core.sites import DERIVED
+from spillover.core.rules import Pass, Rule
+from spillover.core.sites import DERIVED, Site
 from spillover.core.streams import Streams
 from spillover.core.tensors import divide, image_mean
 from spillover.engine.network import Network
-from spillover.engine.plan import Plan, lowering
-from spillover.engine.surrogate import Surrogate
+from spillover.engine.plan import Job, Plan, lowering
+from spillover.engine.surrogate import Surrogate, prepare
+from spillover.graph.hardware import abilities
 from spillover.graph.precision import lower
 from spillover.graph.program import Program
+from spillover.models.classifier import Classifier
 from spillover.parts.losses import CrossEntropy
 from spillover.parts.path_rules import Knob, Weighted
+from spillover.parts.reframing import STILL, Reframe
 
 
 class Tally(NamedTuple):
@@ -45,8 +49,29 @@ class _Forward(NamedTuple):
     weights: Tensor
 
 
+def search_precision(precision: str, network: Network) -> str:
+    is_fast = abilities(network.device).fast_bf16 and network.dtype == torch.float32
+    return precision if precision != "auto" else "bf16" if is_fast else "fp32"
+
+
+def prepared_judges(
+    validators: Sequence[Classifier],
+    beside: Network,
+    shape: Sequence[int],
+    passes: float,
+    precision: str,
+    batch_size: int,
+) -> list[Surrogate]:
+    networks = (Network(validator, shape, beside.device) for validator in validators)
+    options: dict[str, Any] = {"precision": precision, "compile": False, "batch_size": batch_size}
+    return [prepare(each, (), Job(each.device, passes, each.profile.flops), **options) for each in networks]
+
+
 class Objective:
-    """The search images, as 8-bit levels, with the surrogate and validators that score paths on them."""
+    """The search images, as 8-bit levels, with the surrogate and validators that score paths on them.
+
+    The `forward_rules` are on in every pass, and `slope` looks through the `view`.
+    """
 
     def __init__(
         self,
@@ -57,15 +82,17 @@ class Objective:
         budget: LInf,
         precision: str,
         memory: float,
+        forward_rules: Sequence[tuple[Site, Rule]] = (),
+        view: Reframe = STILL,
     ) -> None:
         self.network, self.validators, self.budget = network, validators, budget
         self.levels, self.labels, self.names = data
         how = lowering(Plan(precision, captured=True), network.graph, network.device, network.dtype)
         # Fused attention has no second derivative.
         how = replace(how, fused_attention=False)
-        self._program = Program(
-            lower(network.with_rules([(knob.site, Weighted(knob.edit)) for knob in knobs]), how)
-        )
+        self._forward_rules, self._view = forward_rules, view
+        rules = [*forward_rules, *((knob.site, Weighted(knob.edit)) for knob in knobs)]
+        self._program = Program(lower(network.with_rules(rules), how))
         self._dtype, self._count = how.dtype, len(knobs)
         values = sum(math.prod(site.shape) for site in network.sites.sites if site.kind not in DERIVED)
         self._room = int(memory / (values * how.dtype.itemsize))
@@ -73,7 +100,7 @@ class Objective:
 
     def tally(self, weights: Tensor, rows: Sequence[int], keep: bool = False) -> Tally:
         """Eq. 9 on one batch. With `keep`, later paths replay only the backward pass, while memory lasts."""
-        forward = self._kept.get(tuple(rows)) or self._run_forward(rows, weights.clone())
+        forward = self._kept.get(tuple(rows)) or self._run_forward(self._images(rows), rows, weights.clone())
         if keep and tuple(rows) not in self._kept and len(rows) <= self._room:
             self._kept[tuple(rows)] = forward
             self._room -= len(rows)
@@ -86,22 +113,37 @@ class Objective:
             losses, fooled = self._validate(forward.images, gradient.sign(), rows)
         return Tally(len(rows), float(fooled.mean(0).sum()), float(losses.mean(0).sum()))
 
-    def slope(self, weights: Tensor, rows: Sequence[int]) -> Tensor:
+    def slope(self, weights: Tensor, rows: Sequence[int], seed: int = 0) -> Tensor:
         """The derivative of the validators' one-step loss with respect to every weight."""
-        forward = self._run_forward(rows, weights.detach().clone().requires_grad_())
-        (gradient,) = torch.autograd.grad(forward.loss, forward.images, create_graph=True)
+        clean = self._images(rows).requires_grad_()
+        draws = Streams.for_images(clean.detach(), seed, clean.device).fractions(5)
+
+        def seen(images: Tensor) -> Tensor:
+            return images if self._view == STILL else self._view.apply(images, draws)
+
+        view = seen(clean)
+        forward = self._run_forward(view, rows, weights.detach().clone().requires_grad_(), seed)
+        (at_view,) = torch.autograd.grad(forward.loss, forward.images, create_graph=True)
+        gradient = torch.autograd.grad(view, clean, at_view.detach())[0].requires_grad_()
         # The step is the true sign; only its derivative comes from a soft one.
         soft = (2 * divide(gradient, image_mean(gradient.abs()))).tanh()
-        losses, _ = self._validate(forward.images.detach(), soft + (gradient.sign() - soft).detach(), rows)
-        return torch.autograd.grad(losses.mean(), forward.weights, materialize_grads=True)[0].cpu()
+        losses, _ = self._validate(clean.detach(), soft + (gradient.sign() - soft).detach(), rows)
+        # Resampling has no second derivative; but it is linear, so the transpose of its transpose is itself.
+        wish = seen(torch.autograd.grad(losses.mean(), gradient)[0])
+        return torch.autograd.grad(at_view, forward.weights, wish, materialize_grads=True)[0].cpu()
 
-    def _run_forward(self, rows: Sequence[int], weights: Tensor) -> _Forward:
-        network = self.network
-        images = (self.levels[list(rows)].to(network.device, network.dtype) / 255).requires_grad_()
-        weights = weights.to(network.device)
-        logits, _ = network.logits(
-            self._program, images, self._dtype, [weights[index] for index in range(self._count)]
+    def _images(self, rows: Sequence[int]) -> Tensor:
+        return self.levels[list(rows)].to(self.network.device, self.network.dtype) / 255
+
+    def _run_forward(self, images: Tensor, rows: Sequence[int], weights: Tensor, seed: int = 0) -> _Forward:
+        network, images = self.network, images.detach()
+        this, weights = (
+            Pass(Streams.for_images(images, seed, network.device), self._dtype),
+            weights.to(network.device),
         )
+        states = [rule.state(site, None, this) for site, rule in self._forward_rules]
+        states += [weights[index] for index in range(self._count)]
+        logits, _ = network.logits(self._program, images.requires_grad_(), self._dtype, states)
         return _Forward(images, CrossEntropy()(logits, self._labels(rows)).sum(), weights)
 
     def _labels(self, rows: Sequence[int]) -> Tensor:

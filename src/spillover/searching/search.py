@@ -17,16 +17,13 @@ from spillover.core.team import Team
 from spillover.data.pipeline import in_batches
 from spillover.engine.memory import keep_freed_memory
 from spillover.engine.network import Network
-from spillover.engine.plan import Job
-from spillover.engine.surrogate import prepare
-from spillover.graph.hardware import abilities
 from spillover.models.classifier import Classifier
 from spillover.parts.path import BackwardPath, ModelRecord
-from spillover.parts.path_rules import RULES, SPACES, knobs
+from spillover.parts.path_rules import RULES, SPACES, by_site, knobs
 from spillover.parts.skip_paths import SKIP_KERNELS
 from spillover.searching.driver import Checkpoint, Driver, Task
 from spillover.searching.gradient import GradientSearch
-from spillover.searching.objective import Objective
+from spillover.searching.objective import Objective, prepared_judges, search_precision
 from spillover.searching.selection import differ
 from spillover.searching.trials import RandomSearch, TpeSearch
 
@@ -69,9 +66,13 @@ class Settings:
         return {rule for name in self.space.split("+") for rule in SPACES.get(name, (name,))}
 
     def describe(self, levels: Tensor, labels: Tensor) -> dict[str, Any]:
-        digest = hashlib.sha256(levels.contiguous().numpy().data)
-        digest.update(labels.numpy().tobytes())
-        return {**asdict(self), "images": len(levels), "data_hash": digest.hexdigest()}
+        return {**asdict(self), **described_data(levels, labels)}
+
+
+def described_data(levels: Tensor, labels: Tensor) -> dict[str, Any]:
+    digest = hashlib.sha256(levels.contiguous().numpy().data)
+    digest.update(labels.numpy().tobytes())
+    return {"images": len(levels), "data_hash": digest.hexdigest()}
 
 
 @torch.enable_grad()
@@ -94,18 +95,10 @@ def search_path(
     network = Network(surrogate, shape, device)
     space = knobs(network.sites, settings.rules, settings.skip_kernel)
     require(space, f"No rule of the space '{settings.space}' fits {surrogate.name}. See spillover sites.")
-    precision = settings.precision
-    if precision == "auto":
-        precision = "bf16" if abilities(device).fast_bf16 and network.dtype == torch.float32 else "fp32"
+    precision = search_precision(settings.precision, network)
     kind = ALGORITHMS[settings.algorithm]
     evaluations = settings.evaluations or (math.inf if settings.seconds else kind.default_evaluations)
-    judges = []
-    for validator in validators:
-        judge = Network(validator, shape, device)
-        job = Job(device, evaluations, judge.profile.flops)
-        judges.append(
-            prepare(judge, (), job, precision=precision, compile=False, batch_size=settings.batch_size)
-        )
+    judges = prepared_judges(validators, network, shape, evaluations, precision, settings.batch_size)
     objective = Objective(network, space, judges, data, LInf(settings.eps), precision, memory)
 
     order = np.random.default_rng(settings.seed).permutation(count).tolist()
@@ -126,10 +119,7 @@ def search_path(
     best = driver.run(len(space), checkpoint, progress)
     unchanged = driver.finalists[0].tally.success
 
-    weights: dict[str, dict[str, float]] = {}
-    for knob, weight in zip(space, best.weights, strict=True):
-        if weight:
-            weights.setdefault(knob.site.name, {})[knob.rule] = weight
+    weights = by_site(space, best.weights)
     return BackwardPath(
         surrogate=ModelRecord(**checkpoint.settings["surrogate"]),
         fingerprint=network.sites.fingerprint(),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spillover.core.errors import Problems, SpilloverError
+from spillover.core.errors import Problems, ServerError, SpilloverError
 from spillover.core.progress import Progress
 from spillover.core.team import Team
 from spillover.data.class_names import Classes, resolve
@@ -32,13 +32,15 @@ def framing_for(
     """A model that states no size gets the smaller of 224 and the images' own, if it can run on that."""
     sizes = [(size, size) if isinstance(size, int) else size or classifier.size or DEFAULT_SIZE]
     if size is None and classifier.size is None:
-        own = {open_picture(image).size[::-1] for image in images}
+        own = {open_picture(image).size[::-1] for image in images[:_IMAGES_FOR_SIZE]}
         if len(own) == 1:
             sizes = sorted([*own, DEFAULT_SIZE], key=max)
     for sides in sizes:
         try:
             classifier.profile(torch.empty(0, *Framing(sides, 3, resize).shape, device=device))
             return Framing(sides, classifier.channels or 3, resize)
+        except ServerError:
+            raise
         except SpilloverError as error:
             is_guess = size is None and classifier.size is None
             failure = f"{error} Give its size with --size." if is_guess else str(error)
@@ -53,6 +55,7 @@ class Inputs:
     framing: Framing
     device: torch.device
     classes: int
+    class_names: Sequence[str] | None
 
     def labels(self, classifier: Classifier, progress: Progress, team: Team) -> list[int]:
         """The data's labels, or where it has none the model's own predictions."""
@@ -96,11 +99,12 @@ def checked_inputs(
             if index == 0 and dataset:
                 inputs = _inputs_for(classifier, dataset, size, resize, device)
             if inputs:
+                classifier.offer_names(inputs.class_names)
                 predict = Predictor(classifier, inputs.framing.shape, 0, device)
                 require_same_classes(classifier.name, predict.classes, inputs.classes)
                 # Labels that the surrogate refuses would be refused again by every other model.
                 if inputs.dataset.labels_from and (index == 0 or labels_fit):
-                    check_labels(inputs.dataset, inputs.framing, classifier.name, predict)
+                    check_labels(inputs.dataset, inputs.framing, classifier.name, predict, inputs.classes)
                     labels_fit = True
     problems.raise_any()
     if inputs is None or not classifiers:
@@ -111,9 +115,7 @@ def checked_inputs(
 def _inputs_for(
     classifier: Classifier, dataset: Dataset, size: Size | None, resize: str, device: torch.device
 ) -> Inputs:
-    framing = framing_for(
-        classifier, size, resize, device, [item.path for item in dataset.items[:_IMAGES_FOR_SIZE]]
-    )
-    classes = classifier.profile(torch.empty(0, *framing.shape, device=device)).classes
+    framing = framing_for(classifier, size, resize, device, [item.path for item in dataset.items])
+    classes = classifier.require_surrogate(torch.empty(0, *framing.shape, device=device)).classes
     named = Classes(classifier.name, classes, classifier.class_names)
-    return Inputs(resolve(dataset, named), framing, device, classes)
+    return Inputs(resolve(dataset, named), framing, device, classes, named.shown(dataset))

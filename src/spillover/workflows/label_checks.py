@@ -8,18 +8,19 @@ from spillover.data.dataset import Dataset
 from spillover.data.images import Framing
 from spillover.data.pipeline import in_batches
 from spillover.engine.predictor import Predictor
+from spillover.evaluation.statistics import binomial_tail
 
 _MOST_CHECKED, _CHECKED_AT_ONCE = 64, 4
 # "Near chance" is less than this share of the way from chance to perfect.
 _LEAST_SKILL = 0.2
 
 
-def check_labels(dataset: Dataset, framing: Framing, model: str, predict: Predictor) -> None:
-    _check_range(dataset, model, predict.classes)
-    _check_accuracy(dataset, framing, model, predict)
+def check_labels(dataset: Dataset, framing: Framing, model: str, predict: Predictor, classes: int) -> None:
+    check_range(dataset, model, classes)
+    _check_accuracy(dataset, framing, model, predict, 1 / classes)
 
 
-def _check_range(dataset: Dataset, model: str, classes: int) -> None:
+def check_range(dataset: Dataset, model: str, classes: int) -> None:
     base = dataset.label_base
     for item in dataset.items:
         for value in (item.label, item.target):
@@ -36,15 +37,17 @@ def _check_range(dataset: Dataset, model: str, classes: int) -> None:
                 )
 
 
-def _check_accuracy(dataset: Dataset, framing: Framing, model: str, predict: Predictor) -> None:
-    items, chance = dataset.items, 1 / predict.classes
+def _check_accuracy(
+    dataset: Dataset, framing: Framing, model: str, predict: Predictor, chance: float
+) -> None:
+    items = dataset.items
     sample = [items[index] for index in np.random.default_rng(0).permutation(len(items))[:_MOST_CHECKED]]
     offsets: list[int] = []
     for batch in in_batches(sample, _CHECKED_AT_ONCE):
         predicted = predict(framing.read_all([item.path for item in batch]))
         offsets += (predicted - torch.tensor([item.label for item in batch])).tolist()
         enough = len(offsets) * (chance + _LEAST_SKILL * (1 - chance))
-        if offsets.count(0) >= enough and _luck(offsets.count(0), len(offsets), chance) < 1e-3:
+        if offsets.count(0) >= enough and binomial_tail(offsets.count(0), len(offsets), chance) < 1e-3:
             return
     if offsets.count(0) >= enough:
         return
@@ -56,6 +59,8 @@ def _check_accuracy(dataset: Dataset, framing: Framing, model: str, predict: Pre
         f"Check that the labels in {dataset.labels_from} are this model's classes, "
         f"and that it is trained and takes [0, 1] images of {height}x{width}."
     )
+    if not predict.network.classifier.states_input:
+        advice += " If it takes other values, say so, as in model.onnx(input=0-255)."
     if shifted >= enough:
         advice = f"With --label-base {1 - base} it would get {shifted} right."
     elif len(offsets) < _CHECKED_AT_ONCE:
@@ -64,9 +69,3 @@ def _check_accuracy(dataset: Dataset, framing: Framing, model: str, predict: Pre
         f"{model} gets {offsets.count(0)} of {len(offsets)} clean images right, which is near chance. "
         + advice
     )
-
-
-def _luck(hits: int, trials: int, chance: float) -> float:
-    """The probability of at least this many hits by guessing."""
-    guesses = torch.distributions.Binomial(trials, torch.tensor(chance, dtype=torch.float64))
-    return float(guesses.log_prob(torch.arange(hits, trials + 1, dtype=torch.float64)).exp().sum())

@@ -15,20 +15,23 @@ from spillover.core.progress import SILENT, Progress
 from spillover.core.team import joined
 from spillover.data.images import Size
 from spillover.data.run_folder import RunFolder, Sample
-from spillover.data.sources import Data, open_dataset
-from spillover.engine.craft import Crafter
+from spillover.data.sources import Data, open_dataset, shown_as
+from spillover.engine.craft import Crafter, adapted
 from spillover.engine.plan import Plan, check_precision
 from spillover.graph.hardware import choose_device
+from spillover.methods import compose
 from spillover.models.loaders import Models, as_list
 from spillover.workflows.crafting import craft_missing
 from spillover.workflows.inputs import Inputs, checked_inputs
 from spillover.workflows.scoring import Defenses, Scorer, Summary, load_defenses
 
+DEFAULT_SURROGATE = "resnet50.a1_in1k"
+
 
 def run(
     data: Data,
-    surrogate: Models,
-    attack: Attack,
+    surrogate: Models = (),
+    attack: Attack | None = None,
     victim: Models = (),
     *,
     out: str | Path,
@@ -49,9 +52,10 @@ def run(
 ) -> Summary:
     """Craft adversarial images for `data` into the folder `out`, score any victims, and return the summary.
 
-    Each victim is scored as it is, and behind each `defense`. The same call again resumes. Nothing is
+    The defaults are `auto` on ResNet-50. Each victim is scored as it is, and behind each `defense`. The same call again resumes. Nothing is
     written until every check has passed. With `distributed`, every process of a torchrun job makes this call.
     """
+    surrogate, attack = as_list(surrogate) or DEFAULT_SURROGATE, attack or compose.attack("auto")
     require(isinstance(attack, Attack), "Build the attack first, as in spillover.attack('fpr').")
     with joined(distributed) as team:
         folder, where, problems = (
@@ -75,6 +79,7 @@ def run(
             problems=problems,
             progress=progress,
         )
+        attack, notes = adapted(attack, classifiers, inputs.framing.shape, where)
         record = {
             "attack": attack.describe(),
             "seed": seed,
@@ -83,7 +88,7 @@ def run(
             "data": {**inputs.dataset.describe(), "shape": inputs.framing.shape, "resize": resize},
         }
         require(team.of_leader(record) == record, "The processes of this job see different data or models.")
-        earlier = _earlier_record(folder, record)
+        earlier = folder.matching_record(record)
         samples = folder.read_samples() if earlier and folder.has("samples.csv") else None
 
         def prepared(choices: dict[str, Any] | None) -> Crafter:
@@ -113,7 +118,12 @@ def run(
         with folder.locked(team):
             if crafter and samples:
                 if team.leads:
-                    _record_choices(folder, {**record, "classes": inputs.classes}, crafter)
+                    extras = {
+                        "class_names": inputs.class_names,
+                        "given": {"data": shown_as(data)},
+                        "notes": notes,
+                    }
+                    _record_choices(folder, {**record, "classes": inputs.classes}, extras, crafter)
                     folder.write_samples(samples)
                 craft_missing(folder, crafter, inputs, samples, progress, team)
             # Victims run one at a time, with the surrogate's memory free.
@@ -122,23 +132,17 @@ def run(
             return Scorer(folder, where, batch_size, progress, team).score(as_list(victim), defenses)
 
 
-def _earlier_record(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any] | None:
-    if not folder.has("run.json"):
-        return None
-    earlier = folder.read_record()
-    changes = list(differences({key: earlier.get(key) for key in record}, record))
-    require(
-        not changes,
-        f"{folder.path} holds a run with other settings: {some(changes, 3, '; ')}. Choose a new folder.",
-    )
-    return earlier
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in ("spillover", "torch", "torchvision", "timm", "pillow")}
 
 
-def _record_choices(folder: RunFolder, record: dict[str, Any], crafter: Crafter) -> None:
+def _record_choices(
+    folder: RunFolder, record: dict[str, Any], extras: dict[str, Any], crafter: Crafter
+) -> None:
     choices = _choices(crafter)
-    earlier = _earlier_record(folder, record)
+    earlier = folder.matching_record(record)
     if earlier is None:
-        folder.write_record(record | choices)
+        folder.write_record(record | extras | choices | {"notes": extras["notes"] + choices["notes"]})
     elif changes := list(differences(_plans(earlier), _plans(choices))):
         note = f"This run could not be resumed exactly as it began: {some(changes, 3, '; ')}."
         folder.write_record({**earlier, "notes": list(dict.fromkeys([*earlier["notes"], note]))})
@@ -155,7 +159,7 @@ def _choices(crafter: Crafter) -> dict[str, Any]:
         "batch_size": crafter.batching.size,
         "device": str(crafter.device),
         "notes": list(dict.fromkeys(note for surrogate in crafter.surrogates for note in surrogate.notes)),
-        "versions": {name: version(name) for name in ("spillover", "torch", "torchvision", "timm", "pillow")},
+        "versions": versions(),
     }
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from spillover.core.errors import Problems, require
-from spillover.core.files import require_exists
 from spillover.core.progress import SILENT, Progress
 from spillover.core.team import Team, joined
 from spillover.data.images import Framing
@@ -23,12 +22,14 @@ from spillover.evaluation.statistics import Score
 from spillover.graph.hardware import choose_device
 from spillover.models.classifier import Classifier, require_same_classes
 from spillover.models.loaders import ModelLike, Models, as_list, load_model
-from spillover.workflows.report import write_report
+from spillover.workflows.reporting.page import write_page
+from spillover.workflows.reporting.results import Results
 
 Summary = dict[str, Any]
 Defenses = str | Defense | Sequence[str | Defense]
 # Predictions are saved, and shared among processes, in chunks of this many images.
 _CHUNK = {"cpu": 32, "cuda": 256}
+_ASKED_AGAIN = 32
 
 
 def evaluate_run(
@@ -53,23 +54,37 @@ def evaluate_run(
         )
         record = None
         with problems:
-            require_exists(folder.path)
-            record = folder.read_record()
-            require(
-                folder.has("summary.json"),
-                f"{folder.path} is not finished. Run the command that made it again.",
-            )
+            record = folder.read_finished_record()
         loaded = load_defenses(defense, victim, problems)
         for model in as_list(victim):
             with problems:
                 classifier = load_model(model)
                 if record:
+                    classifier.offer_names(record.get("class_names"))
                     profile = classifier.profile(torch.empty(0, *record["data"]["shape"], device=where))
                     require_same_classes(classifier.name, profile.classes, record["classes"])
                 del classifier
         problems.raise_any()
         with folder.locked(team):
             return Scorer(folder, where, batch_size, progress, team).score(as_list(victim), loaded)
+
+
+def chunk_size(device: torch.device) -> int:
+    return _CHUNK.get(device.type, _CHUNK["cpu"])
+
+
+def require_same_answers(
+    predict: Predictor, framing: Framing, earlier: dict[Path, int], folder: RunFolder
+) -> None:
+    """A server or a function can change behind its name, so some of its saved answers are asked for again."""
+    model, files = predict.network.classifier, list(earlier)[:_ASKED_AGAIN]
+    if model.is_opaque and files:
+        model.forget()
+        require(
+            predict(framing.read_all(files)).tolist() == [earlier[file] for file in files],
+            f"{model.name} no longer gives the answers that {folder.path} holds, so it is another model now. "
+            "Choose a new folder.",
+        )
 
 
 def load_defenses(specs: Defenses, victims: Models, problems: Problems) -> list[Defense]:
@@ -105,6 +120,8 @@ class Scorer:
         self.predictions = [row for row in folder.read_predictions() if (row.victim, row.defense) in scored]
         channels, height, width = self.record["data"]["shape"]
         self.framing = Framing((height, width), channels)
+        self._files = [each.clean for each in self.samples] + [each.adversarial for each in self.samples]
+        self._chunks = in_batches(range(len(self._files)), chunk_size(device))
 
     def score(self, victims: Sequence[ModelLike], defenses: Sequence[Defense]) -> Summary:
         try:
@@ -114,12 +131,16 @@ class Scorer:
                 self._score(load_model(victim), defenses)
         finally:
             if self.team.leads:
-                write_report(self.folder, self.record, self.samples, self.summary, self.predictions)
+                write_page([Results.open(self.folder.path)], self.folder.report)
         self.team.wait()
         return self.summary
 
     def _score(self, classifier: Classifier, defenses: Sequence[Defense]) -> None:
+        classifier.offer_names(self.record.get("class_names"))
         described, predict = classifier.describe(), None
+        if classifier.is_opaque:
+            predict = Predictor(classifier, self.framing.shape, 0, self.device, self.batch_size)
+            require_same_answers(predict, self.framing, self._earlier_answers(described), self.folder)
         for defense in (None, *defenses):
             entry = {
                 **described,
@@ -135,6 +156,20 @@ class Scorer:
             if self.team.leads:
                 self.folder.chunks(entry).remove()
 
+    def _earlier_answers(self, described: dict[str, Any]) -> dict[Path, int]:
+        """What this undefended victim has said of the run's images, adversarial ones first."""
+        rows = [row for row in self.predictions if (row.victim, row.defense) == (described["name"], "")]
+        answers = {
+            sample.adversarial: row.adversarial_prediction
+            for sample, row in zip(self.samples, rows, strict=False)
+        }
+        saved = self.folder.chunks({**described, "defense": None, "defense_hash": None})
+        for chunk in filter(saved.has, reversed(self._chunks)):
+            answers |= {
+                self._files[row]: answer for row, answer in zip(chunk, saved.read(chunk), strict=True)
+            }
+        return {self.folder.path / name: answer for name, answer in answers.items()}
+
     def _is_scored(self, victim: dict[str, Any]) -> bool:
         namesakes = [entry for entry in self.summary["victims"] if entry["name"] == victim["name"]]
         alike = [entry for entry in namesakes if entry["defense"] == victim["defense"]]
@@ -148,11 +183,7 @@ class Scorer:
 
     def _predict(self, predict: Predictor, defense: Defense | None, entry: dict[str, Any]) -> list[int]:
         """For every clean image, then for every adversarial one."""
-        names = [sample.clean for sample in self.samples] + [sample.adversarial for sample in self.samples]
-        chunks, saved = (
-            in_batches(range(len(names)), _CHUNK.get(self.device.type, 32)),
-            self.folder.chunks(entry),
-        )
+        names, chunks, saved = self._files, self._chunks, self.folder.chunks(entry)
         missing = self.team.of_leader([rows for rows in chunks if not saved.has(rows)])
         behind = f" behind {defense.name}" if defense else ""
         self.progress.start(
@@ -171,7 +202,7 @@ class Scorer:
         return self.team.of_leader([each for rows in chunks if self.team.leads for each in saved.read(rows)])
 
     def _add(self, entry: dict[str, Any], predicted: list[int]) -> None:
-        samples, role = self.samples, _role(entry["weights_hash"], self.record)
+        samples, role = self.samples, role_of(entry["weights_hash"], self.record)
         clean, adversarial = torch.tensor(predicted).chunk(2)
         targets = (
             torch.tensor([sample.target for sample in samples]) if self.record["attack"]["targeted"] else None
@@ -189,7 +220,7 @@ class Scorer:
         self.summary, self.predictions = summary, [*self.predictions, *rows]
 
 
-def _role(weights_hash: str | None, record: dict[str, Any]) -> str:
+def role_of(weights_hash: str | None, record: dict[str, Any]) -> str:
     refinements = [settings for prepared in record["prepared"] for settings in prepared["refinements"]]
     validators = [model for settings in refinements for model in settings.get("validators", ())]
     for role, models in (("surrogate", record["surrogates"]), ("validator", validators)):

@@ -22,17 +22,22 @@ def parse_spec(spec: str) -> list[tuple[str, dict[str, Value]]]:
             raise SpilloverError(
                 f"Cannot read '{part}' in '{spec}'. Write parts as name or name(option=value), joined by +."
             )
-        options: dict[str, Value] = {}
-        for option in filter(None, _split(match[2] or "", ",")):
-            key, equals, value = (text.strip() for text in option.partition("="))
-            require(equals and value, f"Write '{option}' in '{spec}' as option=value, and a list as [0, 1].")
-            require(key not in options, f"'{key}' is given twice in '{part}'.")
-            is_list = _CLOSERS.get(value[0]) == value[-1]
-            options[key] = (
-                [_unquote(item) for item in _split(value[1:-1], ",") if item] if is_list else _unquote(value)
-            )
-        parts.append((match[1].lower(), options))
+        parts.append((match[1].lower(), parse_options(match[2] or "", part)))
     return parts
+
+
+def parse_options(text: str, owner: str) -> dict[str, Value]:
+    """What stands between the brackets of `owner`."""
+    options: dict[str, Value] = {}
+    for option in filter(None, _split(text, ",")):
+        key, equals, value = (text.strip() for text in option.partition("="))
+        require(equals and value, f"Write '{option}' in '{owner}' as option=value, and a list as [0, 1].")
+        require(key not in options, f"'{key}' is given twice in '{owner}'.")
+        is_list = _CLOSERS.get(value[0]) == value[-1]
+        options[key] = (
+            [_unquote(item) for item in _split(value[1:-1], ",") if item] if is_list else _unquote(value)
+        )
+    return options
 
 
 def parse_number(text: str, what: str) -> float:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from pydantic import ValidationError, validate_call
 
 from spillover.core.errors import SpilloverError, require, unknown
-from spillover.methods.spec import Value
+from spillover.core.spec import Value
 
 Built = TypeVar("Built")
 

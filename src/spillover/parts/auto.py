@@ -1,0 +1,117 @@
+"""`auto`: the best recipe known for each surrogate, chosen once the surrogates have been seen."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from spillover.core.attack import Attack, FeatureLoss, Sighting
+from spillover.core.errors import SpilloverError, require
+from spillover.core.files import cache_folder
+from spillover.core.rules import Binding, OnMembers
+from spillover.core.sites import Kind, SiteMap
+from spillover.parts.reframing import STILL, Reframe
+from spillover.parts.tuning import EVERY_SITE, Edits, TunedEdits, Tuning
+
+SHIPPED = Path(__file__).parent / "recipes"
+TUNED_STEPS = 10
+# Models of smaller images expect things in their places, and lose too much to a blurred gradient.
+_LEAST_PHOTO_SIDE = 65
+
+
+def _even(step: float, view: Reframe, **weights: float) -> Tuning:
+    return Tuning(step=step, view=view, edits=Edits(weights={EVERY_SITE: weights}))
+
+
+_VIEW = Reframe(shrink=0.15, zoom=0.35)
+GENERAL = {
+    "transformers": _even(0.35, _VIEW, skip_attention=1.0, clip_tokens=0.7, smooth_activation=0.45),
+    "CNNs": _even(0.35, _VIEW, skip_grad=0.25, smooth_activation=0.3, blur_conv=0.4, soft_pool=0.65),
+    "small images": _even(0.25, STILL, smooth_activation=0.15, soft_pool=0.5),
+    "models without sites": _even(0.25, STILL),
+}
+
+
+def cached_file(weights_hash: str) -> Path:
+    return cache_folder() / "recipes" / f"{weights_hash}.json"
+
+
+@cache
+def shipped() -> list[Tuning]:
+    return [Tuning.load(file) for file in sorted(SHIPPED.glob("*.json"))]
+
+
+def general_kind(model: Sighting) -> str:
+    if model.side < _LEAST_PHOTO_SIDE:
+        return "small images"
+    if model.sites and model.sites.of(Kind.ATTENTION_MAP):
+        return "transformers"
+    return "CNNs" if model.sites is None or model.sites.of(Kind.CONV) else "models without sites"
+
+
+def recipe_for(model: Sighting) -> tuple[Tuning, str]:
+    """The recipe, and the words for where it came from."""
+    if (file := cached_file(model.weights_hash)).is_file():
+        return Tuning.load(file), "searched on this machine"
+    kind, fingerprint = general_kind(model), model.sites and model.sites.fingerprint()
+    alike = [each for each in shipped() if each.fingerprint == fingerprint and kind != "small images"]
+    own = [each for each in alike if each.surrogate and each.surrogate.weights_hash == model.weights_hash]
+    if alike and (tuning := (own or alike)[0]).surrogate:
+        return tuning, f"shipped for {tuning.surrogate.name}"
+    return GENERAL[kind], f"general, for {kind}"
+
+
+@dataclass(frozen=True)
+class Auto:
+    """`steps` is what the budget buys on one surrogate. A `tuning` takes the place of the known recipes."""
+
+    steps: int = TUNED_STEPS
+    tuning: Tuning | None = None
+
+    def bind(self, sites: SiteMap) -> Binding:
+        raise SpilloverError("auto sets the whole attack, so it cannot be put on one member of an ensemble.")
+
+    def adapt(self, attack: Attack, models: Sequence[Sighting]) -> tuple[Attack, list[str]]:
+        chosen = [self._recipe(model) for model in models]
+        edits = tuple(
+            OnMembers(TunedEdits(tuning.edits, source, tuning.validators), (member,))
+            for member, (model, (tuning, source)) in enumerate(zip(models, chosen, strict=True))
+            if model.sites and tuning.edits.rules(model.sites)
+        )
+        first = chosen[0][0]
+        # A feature loss compares positions, which a view would move.
+        view = STILL if isinstance(attack.loss, FeatureLoss) else first.view
+        views = (
+            replace(view, copies=each.copies) if isinstance(each, Reframe) else each
+            for each in attack.transforms
+        )
+        steps = max(attack.steps // len(models), 1) if attack.steps == self.steps else attack.steps
+        share = min(max(first.step * math.sqrt(TUNED_STEPS / steps), 1 / steps), 1)
+        adapted = replace(
+            attack,
+            transforms=tuple(each for each in views if each != STILL),
+            refinements=(*(each for each in attack.refinements if each is not self), *edits),
+            steps=steps,
+            step_size=attack.step_size or share * attack.budget.eps,
+        )
+        return adapted, [_note(model, *pair) for model, pair in zip(models, chosen, strict=True)]
+
+    def _recipe(self, model: Sighting) -> tuple[Tuning, str]:
+        if self.tuning is None:
+            return recipe_for(model)
+        require(
+            not self.tuning.fingerprint
+            or (model.sites and model.sites.fingerprint() == self.tuning.fingerprint),
+            f"This recipe was searched on another architecture than {model.name}'s. Make one with "
+            "spillover tune.",
+        )
+        return self.tuning, "given"
+
+
+def _note(model: Sighting, tuning: Tuning, source: str) -> str:
+    note = f"auto's recipe for {model.name}: {source}."
+    if model.sites is None:
+        return f"{note} The model cannot be captured, so it got no edits, and the attack is weaker."
+    is_own = source == "given" or (tuning.surrogate and tuning.surrogate.weights_hash == model.weights_hash)
+    return note if is_own else f"{note} spillover tune searches one for these weights, which auto then uses."

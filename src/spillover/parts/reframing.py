@@ -1,0 +1,54 @@
+"""One cheap random change of viewpoint per step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spillover.core.attack import MAX_COPIES, Batch
+from spillover.core.errors import require_in
+from spillover.core.tensors import beside
+from spillover.parts.warps import sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reframe:
+    """Scale each axis by its own factor, from 1 - `shrink` to 1 + `zoom`, and turn by up to `angle` degrees.
+
+    A shrunk picture lands anywhere within the frame, padded with black; an enlarged one is cropped anywhere.
+    """
+
+    shrink: float = 0.2
+    zoom: float = 0.0
+    angle: float = 0.0
+    copies: int = 1
+
+    def __post_init__(self) -> None:
+        require_in("The view's shrink", self.shrink, "[0, 0.9]")
+        require_in("The view's zoom", self.zoom, "[0, 4]")
+        require_in("The view's angle", self.angle, "[0, 180]")
+        require_in("The view's copies", self.copies, f"[1, {MAX_COPIES}]")
+
+    def __call__(self, images: Tensor, copy: int, batch: Batch) -> Tensor:
+        return self.apply(images, batch.streams.fractions(5))
+
+    def apply(self, images: Tensor, draws: np.ndarray) -> Tensor:
+        """Each image's draws, in [0, 1), decide its two scales, its two offsets and its angle."""
+        size = np.array(images.shape[2:])
+        scales = 1 - self.shrink + draws[:, :2] * (self.shrink + self.zoom)
+        centres = (size - 1) / 2 + (draws[:, 2:4] - 0.5) * (1 - scales) * size
+        turns = np.radians(self.angle * (2 * draws[:, 4:] - 1))
+        down, across = (np.arange(size[axis]) - centres[:, [axis]] for axis in (0, 1))
+
+        def source(axis: int, of_down: np.ndarray, of_across: np.ndarray) -> Tensor:
+            rows = of_down * down / scales[:, [axis]] + (size[axis] - 1) / 2
+            columns = of_across * across / scales[:, [axis]]
+            return beside(images, rows)[:, :, None] + beside(images, columns)[:, None]
+
+        rows, columns = source(0, np.cos(turns), np.sin(turns)), source(1, -np.sin(turns), np.cos(turns))
+        inside = (rows > -0.5) & (rows < size[0] - 0.5) & (columns > -0.5) & (columns < size[1] - 0.5)
+        return torch.where(inside[:, None], sample(images, rows, columns, "bilinear"), 0)
+
+
+STILL = Reframe(shrink=0.0)

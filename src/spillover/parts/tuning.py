@@ -1,0 +1,94 @@
+"""A whole recipe for one surrogate: its edits, one view per step and the step size. It is a small JSON file."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from spillover.core.errors import require_in
+from spillover.core.files import read_versioned, write_json
+from spillover.core.rules import Binding, Rule
+from spillover.core.sites import Site, SiteMap
+from spillover.parts.fpr import DiversifyAttention, TokenMomentum
+from spillover.parts.path import ModelRecord, check_weights
+from spillover.parts.path_rules import Knob, Weighted, knobs
+from spillover.parts.reframing import Reframe
+
+FORMAT_VERSION = 1
+EVERY_SITE = "*"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edits:
+    """AMD on `blocks`, MTE unless `scale` is 1 and `decay` 0, and a backward path.
+
+    `weights` maps a site's name, or "*" for all the others, to its rules' weights.
+    """
+
+    blocks: tuple[int, ...] = ()
+    diversity: float = 25.0
+    scale: float = 1.0
+    decay: float = 0.0
+    weights: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_weights(self.weights)
+
+    def weight(self, knob: Knob) -> float:
+        return self.weights.get(knob.site.name, self.weights.get(EVERY_SITE, {})).get(knob.rule, 0.0)
+
+    def forward_rules(self, sites: SiteMap) -> list[tuple[Site, Rule]]:
+        amd = (
+            DiversifyAttention(blocks=self.blocks, diversity=self.diversity).bind(sites).rules
+            if self.blocks
+            else ()
+        )
+        has_history = (self.scale, self.decay) != (1, 0)
+        return [
+            *amd,
+            *(TokenMomentum(scale=self.scale, decay=self.decay).bind(sites).rules if has_history else ()),
+        ]
+
+    def rules(self, sites: SiteMap) -> list[tuple[Site, Rule]]:
+        used = {rule for rules in self.weights.values() for rule, weight in rules.items() if weight}
+        backward = [
+            (knob.site, Weighted(knob.edit, self.weight(knob))) for knob in knobs(sites, used, "ones")
+        ]
+        return [*self.forward_rules(sites), *backward]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """`step` is a share of the budget, for ten steps. The fields after `edits` say where a searched one is from."""
+
+    step: float
+    view: Reframe
+    edits: Edits
+    surrogate: ModelRecord | None = None
+    fingerprint: str = ""
+    validators: tuple[ModelRecord, ...] = ()
+    command: str = ""
+    search: dict[str, Any] = field(default_factory=dict)
+    result: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def __post_init__(self) -> None:
+        require_in("A recipe's step", self.step, "(0, 1]")
+
+    @classmethod
+    def load(cls, file: str | Path) -> "Tuning":
+        return read_versioned(Path(file), cls, FORMAT_VERSION, "recipe file", "spillover tune")
+
+    def save(self, file: str | Path) -> None:
+        write_json(Path(file), {"format_version": FORMAT_VERSION, **asdict(self)})
+
+
+@dataclass(frozen=True)
+class TunedEdits:
+    """A recipe's edits as a refinement, with where they came from."""
+
+    edits: Edits
+    recipe: str
+    validators: tuple[ModelRecord, ...] = ()
+
+    def bind(self, sites: SiteMap) -> Binding:
+        settings = {"recipe": self.recipe, "validators": [asdict(model) for model in self.validators]}
+        return Binding(self.edits.rules(sites), settings)

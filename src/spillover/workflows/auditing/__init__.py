@@ -1,0 +1,1 @@
+"""Audit one classifier: checks, surrogates for its classes, a sweep of budgets, and a gate."""

@@ -1,0 +1,139 @@
+"""The attacks of an audit, on surrogates that know the user's classes where that can be had."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spillover.core.errors import require
+from spillover.core.progress import Progress
+from spillover.data.dataset import Item
+from spillover.data.images import Framing
+from spillover.data.pipeline import in_batches, read_ahead
+from spillover.engine.predictor import Predictor
+from spillover.evaluation.statistics import skill
+from spillover.models.classifier import Classifier, require_same_classes
+from spillover.models.stand_ins import headless, small_network, suited_to, with_head
+from spillover.workflows.auditing.selection import is_enough, labels_of
+
+LABEL_FREE, NOISE = "auto+fda", "noise"
+# Skill is the share of the way from chance to perfect accuracy.
+_USEFUL_SKILL = 0.4
+_SMALL_SIDE, _LEAST_FOR_SMALL, _BATCH = 64, 100, 16
+
+
+class Trial(NamedTuple):
+    """One attack on one surrogate or ensemble. `accuracy` is the surrogate's on the audited images."""
+
+    spec: str
+    surrogates: tuple[Classifier, ...]
+    accuracy: float | None = None
+
+    @property
+    def name(self) -> str:
+        on = self.surrogates[0].name if len(self.surrogates) == 1 else "all of them together"
+        return "Random noise" if self.spec == NOISE else f"{self.spec} on {on}"
+
+
+def predictions(predict: Predictor, items: Sequence[Item], framing: Framing) -> Tensor:
+    batches = in_batches([item.path for item in items], 2 * _BATCH)
+    return torch.cat([predict(images) for images in read_ahead(framing.read_all, batches)])
+
+
+def knows_classes(
+    backbone: Classifier, items: Sequence[Item], labels: Tensor, framing: Framing, device: torch.device
+) -> bool:
+    """Whether the labels are those that a public model was trained on."""
+    predict = Predictor(backbone, framing.shape, 0, device)
+    return skill(predictions(predict, items[: 2 * _BATCH], framing), labels[: 2 * _BATCH])[0] >= _USEFUL_SKILL
+
+
+@dataclass
+class Workshop:
+    """Makes surrogates from the `spare` images, and tries them on the `audited` ones."""
+
+    audited: Sequence[Item]
+    labels: Tensor
+    spare: Sequence[Item]
+    classes: int
+    framing: Framing
+    device: torch.device
+    seed: int
+    progress: Progress
+    notes: list[str] = field(default_factory=list)
+
+    def trials(
+        self, own: Sequence[Classifier], backbones: Sequence[Classifier], specs: Sequence[str], together: bool
+    ) -> list[Trial]:
+        found = [*map(self._own, own), *map(self._from_backbone, backbones)]
+        useful = [(model, accuracy) for model, accuracy in found if accuracy is not None]
+        trials = [Trial(spec, (model,), accuracy) for model, accuracy in useful for spec in specs]
+        trials += [Trial(LABEL_FREE, (model,)) for model, accuracy in found if accuracy is None]
+        if backbones and max(self.framing.size) <= _SMALL_SIDE and len(self.spare) >= _LEAST_FOR_SMALL:
+            self.progress.start("Training a small surrogate")
+            images = self.framing.read_all([item.path for item in self.spare])
+            small = small_network(images, labels_of(self.spare), self.classes, self.seed)
+            # Models of small, aligned images expect things in their places, so views that move them mislead.
+            if (accuracy := self._accuracy(small)) is not None:
+                trials.insert(0, Trial("mi", (small,), accuracy))
+        if (
+            together
+            and len(useful) > 1
+            and len({model.profile(self._like).classes for model, _ in useful}) == 1
+        ):
+            trials.append(Trial(specs[0], tuple(model for model, _ in useful)))
+        return [*trials, Trial(NOISE, trials[0].surrogates)]
+
+    @property
+    def _like(self) -> Tensor:
+        return torch.empty(0, *self.framing.shape, device=self.device)
+
+    def _own(self, model: Classifier) -> tuple[Classifier, float | None]:
+        require_same_classes("The audited model", self.classes, model.require_surrogate(self._like).classes)
+        accuracy = self._accuracy(model)
+        require(
+            accuracy is not None,
+            f"The audit is invalid: the surrogate {model.name} gets too few clean images right to be of use. "
+            "Check its classes and preprocessing, or give it as --backbone.",
+        )
+        return model, accuracy
+
+    def _from_backbone(self, backbone: Classifier) -> tuple[Classifier, float | None]:
+        """Without an accuracy, it is good for a label-free attack alone."""
+        self.progress.start(f"Trying {backbone.name}")
+        backbone = suited_to(backbone, self._like)
+        fits = self.labels.max() < backbone.require_surrogate(self._like).classes
+        if fits and knows_classes(backbone, self.audited, self.labels, self.framing, self.device):
+            accuracy, reason = self._accuracy(backbone), "it gets too few of the images right"
+            model = backbone
+        elif is_enough(len(self.spare), len({item.label for item in self.spare})):
+            model = self._fitted(backbone)
+            accuracy, reason = self._accuracy(model), "a head fitted on it gets too few of the images right"
+        else:
+            accuracy, reason = None, "there are too few labelled images to fit it a head"
+        if accuracy is None:
+            self.notes.append(
+                f"{backbone.name} ran a label-free attack, because {reason}. "
+                "That attack is weaker, so the model may be easier to fool than it looks."
+            )
+            return backbone, None
+        return model, accuracy
+
+    def _fitted(self, backbone: Classifier) -> Classifier:
+        trunk, features = headless(backbone, self.device), []
+        self.progress.start(f"Fitting a head on {backbone.name}", len(self.spare))
+        for images in read_ahead(
+            self.framing.read_all, in_batches([item.path for item in self.spare], _BATCH)
+        ):
+            with torch.no_grad():
+                features.append(trunk.body(trunk.preprocess(images.to(self.device))).float().cpu())
+            self.progress.advance(len(images))
+        return with_head(trunk, torch.cat(features), labels_of(self.spare), self.classes)
+
+    def _accuracy(self, model: Classifier) -> float | None:
+        predict = Predictor(model, self.framing.shape, 0, self.device)
+        predicted = predictions(predict, self.audited, self.framing)
+        is_useful = skill(predicted, self.labels)[0] >= _USEFUL_SKILL
+        return float((predicted == self.labels).double().mean()) if is_useful else None

@@ -1,0 +1,1 @@
+"""Runs and audits as words, pages and tables."""

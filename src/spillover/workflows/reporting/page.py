@@ -1,0 +1,61 @@
+"""One run, one audit or a comparison, as a page that needs no other file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from spillover.core.files import write_text
+from spillover.workflows.reporting import comparison, figures, findings
+from spillover.workflows.reporting.commands import command
+from spillover.workflows.reporting.gallery import gallery
+from spillover.workflows.reporting.results import Results
+
+
+def write_page(runs: Sequence[Results], file: Path) -> None:
+    pages = Environment(
+        loader=PackageLoader("spillover.workflows.reporting", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    pages.filters["victim_row"] = findings.victim_row
+    first, (rows, caveats), is_single = runs[0], comparison.compare(runs), len(runs) == 1
+    page = pages.get_template("page.html.jinja").render(
+        findings=findings,
+        first=first,
+        is_single=is_single,
+        runs=list(zip(comparison.run_names(runs), runs, map(command, runs), strict=True)),
+        title=findings.headline(first) if is_single else f"{len(runs)} runs compared",
+        verdict=findings.verdict(first) if is_single else _verdict(rows),
+        notes=all_notes(runs, caveats),
+        compared=(comparison.COLUMNS, [row.cells() for row in rows]),
+        chart=figures.chart(runs),
+        heat_map=figures.heat_map(runs),
+        by_class=figures.by_class(runs),
+        gallery=gallery(first),
+    )
+    write_text(file, page)
+
+
+def all_notes(runs: Sequence[Results], caveats: Sequence[str]) -> list[str]:
+    named = zip(comparison.run_names(runs), runs, strict=True)
+    own = [
+        f"{name}: {note}" if len(runs) > 1 else note for name, each in named for note in findings.notes(each)
+    ]
+    return [*caveats, *own]
+
+
+def _verdict(rows: Sequence[comparison.Row]) -> findings.Verdict:
+    paired = [(row, row.paired) for row in rows if row.paired]
+    if not paired:
+        return findings.Verdict("These runs share no images and victim, so no difference can be tested.", [])
+    clear = [
+        f"{row.run} fools {findings.victim_name(row.victim)} {100 * abs(pair.difference):.0f} points "
+        f"{'more' if pair.difference > 0 else 'less'} often."
+        for row, pair in paired
+        if pair.interval[0] > 0 or pair.interval[1] < 0
+    ]
+    count = f"{len(clear)} of {len(paired)} results differ" if clear else "No result differs"
+    count = "The second result differs" if len(clear) == len(paired) == 1 else count
+    return findings.Verdict(f"{count} clearly from {rows[0].run}, on the same images.", clear[:8])

@@ -1,0 +1,40 @@
+"""Compare runs, in the format that the file's name asks for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from spillover.core.errors import Problems, require
+from spillover.core.files import require_writable, write_text
+from spillover.workflows.reporting import findings, tables
+from spillover.workflows.reporting.comparison import compare
+from spillover.workflows.reporting.page import all_notes, write_page
+from spillover.workflows.reporting.results import Results
+
+_TABLES = {".md": tables.as_markdown, ".csv": tables.as_spreadsheet, ".tex": tables.as_latex}
+
+
+def report(runs: str | Path | Sequence[str | Path], *, out: str | Path) -> None:
+    """Write runs or audits side by side as HTML, Markdown, CSV or LaTeX, with paired differences from the first."""
+    file, opened, problems = Path(out), [], Problems()
+    kind = file.suffix.lower()
+    with problems:
+        require(
+            kind in (".html", *_TABLES),
+            f"The report's name must end in .html, .md, .csv or .tex; got {file}.",
+        )
+        require_writable(file)
+        require(
+            file.name not in ("samples.csv", "predictions.csv") or not file.with_name("run.json").exists(),
+            f"{file} is part of a run. Choose another name.",
+        )
+    for run in [runs] if isinstance(runs, str | Path) else runs:
+        with problems:
+            opened.append(Results.open(run))
+    problems.raise_any()
+    require(opened, "Give at least one run.")
+    if kind == ".html":
+        write_page(opened, file)
+        return
+    rows, caveats = compare(opened)
+    require(rows, "These runs have no victims yet. Score some with spillover evaluate.")
+    write_text(file, _TABLES[kind](rows, [*all_notes(opened, caveats), findings.CAVEAT]))
