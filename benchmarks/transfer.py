@@ -1,7 +1,7 @@
 """Transfer success over a panel of victims, for several attacks or precisions on the same images.
 
-Intervals are at 95%, with images as the units. The difference is paired, from the first row. On one CPU thread the
-time is that thread's own, so that one run per core can share a machine.
+Intervals are at 95%, with images as the units. The difference is paired, from the first row. On one CPU
+thread the time is that thread's own, so that one run per core can share a machine.
 """
 
 import argparse

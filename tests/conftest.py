@@ -47,3 +47,18 @@ def command(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def class_folders(tmp_path_factory):
+    """120 images in folders a to j, which `tiny.Brightness` and `tiny.hardy` both get right."""
+    root, stream = tmp_path_factory.mktemp("classes"), np.random.default_rng(0)
+    for number in range(120):
+        label = number % tiny.CLASSES
+        pixels = 25.5 * label + stream.uniform(6, 19) + stream.integers(-5, 6, (tiny.SIZE, tiny.SIZE, 3))
+        pixels[: tiny.CLASSES, 0], pixels[label, 0] = 0, 255
+        (root / "abcdefghij"[label]).mkdir(exist_ok=True)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+            root / "abcdefghij"[label] / f"{number}.png"
+        )
+    return root

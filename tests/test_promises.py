@@ -46,6 +46,7 @@ def random_combinations(count):
 
 SPECS = [*METHODS, "pas+fpr+di+pgd", *random_combinations(10)]
 REFINEMENTS = [name for name in METHODS if name == "pas" or spillover.attack(name).refinements]
+REFINEMENTS.remove("auto")
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +128,7 @@ def test_every_method_differs_from_its_base(names, build, model):
     "names",
     [
         *("noise", "pgd", "di", "amd", "vmi", "gra", "mef", "pgn", "ops", "admix", "sia", "bsr", "ghost"),
-        *("dhf", "cfm", "llta", "pna", "attention-dropout", "fia", "naa", "svre"),
+        *("dhf", "cfm", "llta", "pna", "attention-dropout", "fia", "naa", "svre", "auto", "reframe"),
     ],
 )
 def test_the_seed_matters_to_random_methods(names, build, model):

@@ -122,3 +122,12 @@ def pictures(count, seed=0, size=SIZE):
 def predicted(model, images):
     with torch.no_grad():
         return model(images).argmax(1)
+
+
+def labeller(images):
+    return Brightness()(images).argmax(1).tolist()
+
+
+def hardy():
+    """Like Brightness, but it reads the class from which rows are lit, and that no small change can alter."""
+    return Wrapped(nn.Identity(), after=lambda images: 50 * images[:, :, :CLASSES, 0].mean(1))

@@ -47,11 +47,15 @@ class Batch:
 
 
 class Sighting(NamedTuple):
-    """What a part may know of a surrogate. `sites` is None where the model cannot be captured."""
+    """What a part may know of a surrogate. `side` is that of its own input, after any resizing.
+
+    `sites` is None where the model cannot be captured.
+    """
 
     name: str
     weights_hash: str
     side: int
+    image_side: int
     sites: SiteMap | None
 
 

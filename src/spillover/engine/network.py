@@ -60,7 +60,9 @@ class Network:
         with suppress(CaptureError):
             sites = self.sites
         side = min(self.classifier.size or self._framing.size)
-        return Sighting(self.classifier.name, self.classifier.weights_hash(), side, sites)
+        return Sighting(
+            self.classifier.name, self.classifier.weights_hash(), side, min(self._framing.size), sites
+        )
 
     def with_rules(self, rules: Sequence[tuple[Site, Rule]]) -> Graph:
         return rewrite(self.graph, self._found[1] if rules else {}, rules)

@@ -26,7 +26,7 @@ def without_secrets(url: str) -> str:
 
 
 class Connection:
-    """`rate` is the most requests per second, retries included. `token_env` names a bearer token's variable."""
+    """`rate` is the most requests per second, retries included. `token_env` names a token's variable."""
 
     def __init__(self, url: str, timeout: float, retries: int, rate: float, token_env: str | None) -> None:
         require_in("A server's timeout", timeout, "(0, 3600]")

@@ -106,9 +106,8 @@ def _called_plainly(program: dict[str, Any], path: Path) -> dict[str, Any]:
     inputs = sum("user_input" in spec or "constant_input" in spec for spec in signature["input_specs"])
     outputs = sum("user_output" in spec for spec in signature["output_specs"])
     require(inputs == 1, f"{path} must take the images alone, but has {inputs} inputs.")
-    in_spec, out_spec = (
-        pytree.treespec_dumps(pytree.tree_structure(tree)) for tree in (((0,), {}), (0,) * outputs)
-    )
+    trees: list[object] = [((0,), {}), (0,) * outputs]
+    in_spec, out_spec = (pytree.treespec_dumps(pytree.tree_structure(tree)) for tree in trees)
     call = {
         "inputs": [],
         "outputs": [],

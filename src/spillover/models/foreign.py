@@ -153,5 +153,5 @@ def takes_images(function: Callable[..., Any]) -> bool:
 
 
 def scores_among(outputs: Sequence[tuple[bool, int]]) -> int:
-    """Which output holds the classes, given each one's (is floating, axes): the first row of scores, if any."""
+    """Of outputs given as (is floating, axes), the first that holds rows of scores, or else the first."""
     return min(range(len(outputs)), key=lambda index: outputs[index] != (True, 2))

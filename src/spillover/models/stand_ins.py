@@ -72,25 +72,33 @@ def _logistic_regression(features: Tensor, labels: Tensor, classes: int) -> nn.L
     return head
 
 
-@torch.enable_grad()
-def small_network(images: Tensor, labels: Tensor, classes: int, seed: int) -> Classifier:
-    """Trained from scratch, as models of small images mostly are: it resembles them as no backbone does."""
-
+def _pooling(channels: int, classes: int) -> nn.Module:
     def stage(inputs: int, outputs: int) -> list[nn.Module]:
         return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2, ceil_mode=True)]
 
+    head = nn.Flatten(), nn.Dropout(0.25), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, classes)
+    return nn.Sequential(*stage(channels, 16), *stage(16, 32), nn.AdaptiveAvgPool2d(7), *head)
+
+
+def _strided(channels: int, classes: int) -> nn.Module:
+    def stage(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    head = nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(48 * 3 * 3, classes)
+    return nn.Sequential(*stage(channels, 16, 1), *stage(16, 32, 2), *stage(32, 48, 2), *head)
+
+
+# The first leans on shapes and the second on textures, so they fool different models.
+SMALL_NETWORKS = {"pooling": _pooling, "strided": _strided}
+
+
+@torch.enable_grad()
+def small_network(kind: str, images: Tensor, labels: Tensor, classes: int, seed: int) -> Classifier:
+    """Trained from scratch, as models of small images mostly are: it resembles them as no backbone does."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network = nn.Sequential(
-            *stage(images.shape[1], 16),
-            *stage(16, 32),
-            nn.AdaptiveAvgPool2d(7),
-            nn.Flatten(),
-            nn.Dropout(0.25),
-            nn.Linear(32 * 7 * 7, 128),
-            nn.ReLU(),
-            nn.Linear(128, classes),
-        ).to(memory_format=torch.channels_last)
+        network = SMALL_NETWORKS[kind](images.shape[1], classes)
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         mean, std = float(images.mean()), float(images.std()) + 1e-6
         solver = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
         schedule = torch.optim.lr_scheduler.OneCycleLR(solver, 4e-3, total_steps=_SMALL_STEPS)
@@ -99,5 +107,6 @@ def small_network(images: Tensor, labels: Tensor, classes: int, seed: int) -> Cl
             F.cross_entropy(network((images[rows] - mean) / std), labels[rows]).backward()
             solver.step()
             schedule.step()
-    name = "a small CNN trained on the spare images"
-    return Classifier(network, name=name, mean=mean, std=std, channels=images.shape[1]).eval()
+    return Classifier(
+        network, name=f"a small {kind} CNN", mean=mean, std=std, channels=images.shape[1]
+    ).eval()

@@ -17,19 +17,19 @@ from spillover.parts.tuning import EVERY_SITE, Edits, TunedEdits, Tuning
 SHIPPED = Path(__file__).parent / "recipes"
 TUNED_STEPS = 10
 # Models of smaller images expect things in their places, and lose too much to a blurred gradient.
-_LEAST_PHOTO_SIDE = 65
+SMALL_SIDE = 64
 
 
 def _even(step: float, view: Reframe, **weights: float) -> Tuning:
     return Tuning(step=step, view=view, edits=Edits(weights={EVERY_SITE: weights}))
 
 
-_VIEW = Reframe(shrink=0.15, zoom=0.35)
+_VIEW, _MILD_VIEW = Reframe(shrink=0.15, zoom=0.35), Reframe(shrink=0.1)
 GENERAL = {
     "transformers": _even(0.35, _VIEW, skip_attention=1.0, clip_tokens=0.7, smooth_activation=0.45),
     "CNNs": _even(0.35, _VIEW, skip_grad=0.25, smooth_activation=0.3, blur_conv=0.4, soft_pool=0.65),
-    "small images": _even(0.25, STILL, smooth_activation=0.15, soft_pool=0.5),
-    "models without sites": _even(0.25, STILL),
+    "small images": _even(0.25, _MILD_VIEW, smooth_activation=0.15, soft_pool=0.5),
+    "other models": _even(0.25, STILL),
 }
 
 
@@ -43,11 +43,11 @@ def shipped() -> list[Tuning]:
 
 
 def general_kind(model: Sighting) -> str:
-    if model.side < _LEAST_PHOTO_SIDE:
+    if model.sites and not model.sites.of(Kind.CONV, Kind.ATTENTION_MAP):
+        return "other models"
+    if model.side <= SMALL_SIDE:
         return "small images"
-    if model.sites and model.sites.of(Kind.ATTENTION_MAP):
-        return "transformers"
-    return "CNNs" if model.sites is None or model.sites.of(Kind.CONV) else "models without sites"
+    return "transformers" if model.sites and model.sites.of(Kind.ATTENTION_MAP) else "CNNs"
 
 
 def recipe_for(model: Sighting) -> tuple[Tuning, str]:
@@ -80,8 +80,9 @@ class Auto:
             if model.sites and tuning.edits.rules(model.sites)
         )
         first = chosen[0][0]
+        view = _MILD_VIEW if models[0].image_side <= SMALL_SIDE < models[0].side else first.view
         # A feature loss compares positions, which a view would move.
-        view = STILL if isinstance(attack.loss, FeatureLoss) else first.view
+        view = STILL if isinstance(attack.loss, FeatureLoss) else view
         views = (
             replace(view, copies=each.copies) if isinstance(each, Reframe) else each
             for each in attack.transforms

@@ -1,4 +1,4 @@
-"""A whole recipe for one surrogate: its edits, one view per step and the step size. It is a small JSON file."""
+"""A whole recipe for one surrogate: its edits, one view per step and the step size."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -58,7 +58,7 @@ class Edits:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """`step` is a share of the budget, for ten steps. The fields after `edits` say where a searched one is from."""
+    """`step` is a share of the budget, for ten steps. The fields after `edits` describe its search."""
 
     step: float
     view: Reframe

@@ -52,8 +52,9 @@ def run(
 ) -> Summary:
     """Craft adversarial images for `data` into the folder `out`, score any victims, and return the summary.
 
-    The defaults are `auto` on ResNet-50. Each victim is scored as it is, and behind each `defense`. The same call again resumes. Nothing is
-    written until every check has passed. With `distributed`, every process of a torchrun job makes this call.
+    The default is `auto` on ResNet-50. Each victim is scored as it is, and behind each `defense`. The same
+    call again resumes. Nothing is written until every check has passed.
+    With `distributed`, every process of a torchrun job makes this call.
     """
     surrogate, attack = as_list(surrogate) or DEFAULT_SURROGATE, attack or compose.attack("auto")
     require(isinstance(attack, Attack), "Build the attack first, as in spillover.attack('fpr').")

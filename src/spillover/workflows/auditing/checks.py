@@ -63,7 +63,7 @@ def settle_preprocessing(
     items: Sequence[Item],
     framing: Framing,
 ) -> tuple[Classifier, Preprocessing | None, str]:
-    """Race the usual preprocessings against the model's. A clear winner replaces a guess, or refutes a claim."""
+    """Race the usual preprocessings against the model's. A winner replaces a guess, or refutes a claim."""
     first = framing.read_all([item.path for item in items[:_BLOCK]])
     mean, std = (
         tuple(round(value, 3) for value in each.tolist()) for each in torch.std_mean(first, (0, 2, 3))[::-1]

@@ -80,7 +80,7 @@ def read_class_names(classes: str | Path | Sequence[str] | None) -> list[str] | 
 
 
 def classes_of(predict: Predictor, dataset: Dataset, framing: Framing) -> Classes:
-    """A model that gives labels alone does not say how many classes it has, so the data and its answers do."""
+    """For a model that gives labels alone, the data and its answers say how many classes there are."""
     model = predict.network.classifier
     names, order, count = model.class_names, dataset.class_order, predict.classes
     require(

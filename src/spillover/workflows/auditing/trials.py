@@ -1,6 +1,6 @@
 """The attacks of an audit, on surrogates that know the user's classes where that can be had."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,13 +15,14 @@ from spillover.data.pipeline import in_batches, read_ahead
 from spillover.engine.predictor import Predictor
 from spillover.evaluation.statistics import skill
 from spillover.models.classifier import Classifier, require_same_classes
-from spillover.models.stand_ins import headless, small_network, suited_to, with_head
+from spillover.models.stand_ins import SMALL_NETWORKS, headless, small_network, suited_to, with_head
+from spillover.parts.auto import SMALL_SIDE
 from spillover.workflows.auditing.selection import is_enough, labels_of
 
 LABEL_FREE, NOISE = "auto+fda", "noise"
 # Skill is the share of the way from chance to perfect accuracy.
 _USEFUL_SKILL = 0.4
-_SMALL_SIDE, _LEAST_FOR_SMALL, _BATCH = 64, 100, 16
+_LEAST_FOR_SMALL, _BATCH = 100, 16
 
 
 class Trial(NamedTuple):
@@ -67,17 +68,14 @@ class Workshop:
     def trials(
         self, own: Sequence[Classifier], backbones: Sequence[Classifier], specs: Sequence[str], together: bool
     ) -> list[Trial]:
-        found = [*map(self._own, own), *map(self._from_backbone, backbones)]
+        found = [
+            *map(self._own, own),
+            *(self._small() if backbones else ()),
+            *map(self._from_backbone, backbones),
+        ]
         useful = [(model, accuracy) for model, accuracy in found if accuracy is not None]
         trials = [Trial(spec, (model,), accuracy) for model, accuracy in useful for spec in specs]
         trials += [Trial(LABEL_FREE, (model,)) for model, accuracy in found if accuracy is None]
-        if backbones and max(self.framing.size) <= _SMALL_SIDE and len(self.spare) >= _LEAST_FOR_SMALL:
-            self.progress.start("Training a small surrogate")
-            images = self.framing.read_all([item.path for item in self.spare])
-            small = small_network(images, labels_of(self.spare), self.classes, self.seed)
-            # Models of small, aligned images expect things in their places, so views that move them mislead.
-            if (accuracy := self._accuracy(small)) is not None:
-                trials.insert(0, Trial("mi", (small,), accuracy))
         if (
             together
             and len(useful) > 1
@@ -99,6 +97,15 @@ class Workshop:
             "Check its classes and preprocessing, or give it as --backbone.",
         )
         return model, accuracy
+
+    def _small(self) -> Iterator[tuple[Classifier, float | None]]:
+        if max(self.framing.size) <= SMALL_SIDE and len(self.spare) >= _LEAST_FOR_SMALL:
+            images = self.framing.read_all([item.path for item in self.spare])
+            for kind in SMALL_NETWORKS:
+                self.progress.start(f"Training a small {kind} CNN")
+                model = small_network(kind, images, labels_of(self.spare), self.classes, self.seed)
+                if accuracy := self._accuracy(model):
+                    yield model, accuracy
 
     def _from_backbone(self, backbone: Classifier) -> tuple[Classifier, float | None]:
         """Without an accuracy, it is good for a label-free attack alone."""

@@ -14,7 +14,7 @@ _TABLES = {".md": tables.as_markdown, ".csv": tables.as_spreadsheet, ".tex": tab
 
 
 def report(runs: str | Path | Sequence[str | Path], *, out: str | Path) -> None:
-    """Write runs or audits side by side as HTML, Markdown, CSV or LaTeX, with paired differences from the first."""
+    """Write runs or audits as HTML, Markdown, CSV or LaTeX, with paired differences from the first."""
     file, opened, problems = Path(out), [], Problems()
     kind = file.suffix.lower()
     with problems:

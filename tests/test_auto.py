@@ -1,0 +1,164 @@
+"""`auto`: its view, its choice of recipe, its budget, and the search for a recipe."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import tiny
+import torch
+from helpers import CPU, network_of
+from hypothesis import given
+from hypothesis import strategies as st
+
+import spillover
+from spillover import SpilloverError
+from spillover.core.budget import LInf
+from spillover.core.progress import Progress
+from spillover.core.streams import Streams
+from spillover.engine.craft import Crafter
+from spillover.parts import auto
+from spillover.parts.losses import CrossEntropy
+from spillover.parts.path_rules import knobs
+from spillover.parts.reframing import Reframe
+from spillover.parts.tuning import Edits, Tuning
+from spillover.searching.moves import moves
+from spillover.searching.objective import Objective, prepared_judges
+
+IMAGES, LABELS = tiny.pictures(2), torch.arange(2)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPILLOVER_CACHE", str(tmp_path / "cache"))
+
+
+@given(st.lists(st.floats(0, 0.999), min_size=5, max_size=5))
+def test_the_view_is_its_literal_map(draws):
+    height, width = 9, 12
+    rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+    seen = Reframe(shrink=0.3, zoom=0.5, angle=20).apply(
+        torch.stack([rows, columns])[None] + 1.0, np.array([draws])
+    )[0]
+    tall, wide, turn = 0.7 + 0.8 * draws[0], 0.7 + 0.8 * draws[1], math.radians(20 * (2 * draws[4] - 1))
+    for row, column in ((0, 0), (4, 6), (8, 3), (2, 11)):
+        down = row - (height - 1) / 2 - (draws[2] - 0.5) * (1 - tall) * height
+        across = column - (width - 1) / 2 - (draws[3] - 0.5) * (1 - wide) * width
+        y = (math.cos(turn) * down + math.sin(turn) * across) / tall + (height - 1) / 2
+        x = (math.cos(turn) * across - math.sin(turn) * down) / wide + (width - 1) / 2
+        if 0 <= y <= height - 1 and 0 <= x <= width - 1:
+            assert seen[:, row, column].tolist() == pytest.approx([y + 1, x + 1], abs=1e-3)
+        elif not (-0.6 < y < height - 0.4 and -0.6 < x < width - 0.4):
+            assert not seen[:, row, column].any()
+
+
+@pytest.mark.parametrize(
+    ("budget", "members", "spent"), [(1, 1, 1), (7, 1, 7), (10, 2, 10), (50, 1, 50), (61, 1, 60)]
+)
+def test_a_budget_is_spent_and_never_exceeded(budget, members, spent):
+    options = {"seed": 0, "device": CPU, "precision": "auto", "compile": None, "batch_size": None}
+    models = [spillover.load_model(tiny.cnn())] * members
+    crafter = Crafter(spillover.attack(f"auto(budget={budget})"), models, (3, 32, 32), 2, **options)
+    assert (crafter(IMAGES, LABELS, "ab") - IMAGES).abs().max() == pytest.approx(16 / 255)
+    assert crafter.gradients_per_image == spent
+
+
+def test_it_is_the_default_and_the_users_step_wins(data, command, tmp_path):
+    job = "craft", data / "images", "--surrogate", "tiny:vit"
+    assert "general, for small images. spillover tune" in command(*job, "--out", tmp_path / "default")[1]
+    command(*job, "--steps", 3, "--step-size", "1/255", "--out", tmp_path / "own")
+    default, own = (json.loads((tmp_path / name / "run.json").read_text()) for name in ("default", "own"))
+    assert default["attack"]["name"] == "auto" and default["attack"]["step_size"] == 4 / 255
+    assert default["prepared"][0]["refinements"][0]["recipe"] == "general, for small images"
+    assert (own["attack"]["steps"], own["attack"]["step_size"]) == (3, 1 / 255)
+
+
+def test_a_model_that_cannot_be_captured_still_runs_and_says_so(data, tmp_path):
+    model = tiny.Wrapped(tiny.cnn(), before=lambda images: images if images.sum() > 0 else -images)
+    spillover.run(data / "images", model, out=tmp_path / "run")
+    assert "got no edits" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize("tuning", auto.shipped(), ids=lambda tuning: tuning.surrogate.name)
+def test_a_shipped_recipe_has_its_command_and_serves_other_weights_of_its_architecture(tuning):
+    name = tuning.surrogate.name
+    sighting = network_of(timm.create_model(name, num_classes=3), size=224).sighting
+    assert auto.recipe_for(sighting) == (tuning, f"shipped for {name}")
+    assert tuning.command.startswith(f"spillover tune nips-search --surrogate {name} ")
+    assert set(tuning.edits.weights) <= {"*", *(site.name for site in sighting.sites.sites)}
+
+
+def test_the_searchs_slope_through_a_view_is_the_literal_one():
+    network, view = network_of(tiny.cnn().double()), Reframe(shrink=0.2, zoom=0.3)
+    space, judge = knobs(network.sites, ["skip_grad"], "ones"), tiny.other_cnn().double()
+    judges = prepared_judges([spillover.load_model(judge)], network, (3, 32, 32), 1, "fp32", 2)
+    data = (255 * IMAGES).round().byte(), LABELS, "ab"
+    weights = torch.tensor([0.3, 0.6], dtype=torch.float64)
+    slope = Objective(network, space, judges, data, LInf(), "fp32", 0, view=view).slope(weights, [0, 1])
+
+    def gradient_at(weights):
+        model, images = tiny.cnn().double(), (data[0].double() / 255).requires_grad_()
+        for block, weight in zip(model[4:6], weights.tolist(), strict=True):
+            block.branch.register_forward_hook(lambda _, __, out, w=weight: (1 - w) * out + w * out.detach())
+        seen = view.apply(images, Streams.for_images(images.detach(), 0, CPU).fractions(5))
+        return torch.autograd.grad(CrossEntropy()(model(seen), LABELS).sum(), images)[0]
+
+    def loss(weights):
+        soft, base = (
+            torch.tanh(2 * g / g.abs().mean((1, 2, 3), keepdim=True)) for g in (gradient_at(weights), start)
+        )
+        moved = data[0].double() / 255 + 16 / 255 * (start.sign() + soft - base)
+        return CrossEntropy()(judge(moved.clamp(0, 1)), LABELS).mean().item()
+
+    start = gradient_at(weights)
+    literal = [(loss(weights + 1e-6 * unit) - loss(weights - 1e-6 * unit)) / 2e-6 for unit in torch.eye(2)]
+    assert slope.tolist() == pytest.approx(literal, rel=0.1)
+
+
+def test_every_setting_of_a_recipe_has_a_move():
+    start = replace(auto.GENERAL["transformers"], edits=Edits(blocks=(0,), diversity=20, weights={"*": {}}))
+    rivals = [rival for move in moves(network_of(tiny.vit()).sites) for rival in move(start)]
+    for name in ("blocks", "diversity", "scale", "decay", "weights"):
+        assert any(getattr(rival.edits, name) != getattr(start.edits, name) for rival in rivals)
+    assert any(rival.view != start.view for rival in rivals) and any(
+        rival.step != start.step for rival in rivals
+    )
+
+
+def test_a_tuned_recipe_resumes_is_cached_and_is_then_used(data, command, tmp_path):
+    class Stop(Progress):
+        def start(self, task, total=None, done=0):
+            if task == "Racing the fitted path":
+                raise KeyboardInterrupt
+
+    options = {"images": 3, "evaluations": 12, "ignore_labels": True}
+    with pytest.raises(KeyboardInterrupt):
+        spillover.tune("tiny:vit", "tiny:cnn", data, **options, progress=Stop())
+    resumed = spillover.tune("tiny:vit", "tiny:cnn", data, **options)
+    job = (
+        "tune",
+        data,
+        "--surrogate",
+        "tiny:vit",
+        "--validator",
+        "tiny:cnn",
+        "--images",
+        3,
+        "--evaluations",
+        12,
+    )
+    assert command(*job, "--ignore-labels", "--out", tmp_path / "vit.json")[0] == 0
+    assert Tuning.load(tmp_path / "vit.json") == resumed
+
+    summary = spillover.run(data / "images", "tiny:vit", victim="tiny:cnn", out=tmp_path / "run")
+    assert "searched on this machine" in (tmp_path / "run/run.json").read_text()
+    assert summary["victims"][0]["role"] == "validator"
+    with pytest.raises(SpilloverError, match="another architecture"):
+        spillover.craft(spillover.attack(f"auto(recipe='{tmp_path}/vit.json')"), tiny.cnn(), IMAGES, LABELS)
+
+
+def test_a_recipe_of_the_first_format_opens():
+    assert Tuning.load(Path(__file__).parent / "formats/recipe-1.json").edits.weights
