@@ -18,15 +18,8 @@ from safetensors.torch import load_file, save_file
 import spillover
 from spillover.engine.craft import Crafter
 from spillover.engine.predictor import Predictor
-from spillover.evaluation.statistics import wilson
+from spillover.evaluation.statistics import pooled_interval
 from spillover.graph.hardware import choose_device
-
-
-def interval(shares: torch.Tensor, victims: int) -> str:
-    """Wilson's, for as many independent trials as would give the spread of the images' shares."""
-    rate, spread = min(shares.mean().item(), 1), shares.var().item()
-    trials = len(shares) * min(max(rate * (1 - rate) / spread, 1), victims) if spread else len(shares)
-    return "{:.0f} to {:.0f}".format(*(100 * bound for bound in wilson(rate * trials, trials)))
 
 
 def crafted(options, spec, precision, images, labels, targets) -> dict[str, torch.Tensor]:
@@ -93,7 +86,8 @@ def main() -> None:
             difference = f"{change.mean():+.1f} ± {1.96 * change.std() / len(images) ** 0.5:.1f}"
             rates = (f"{100 * rate:.1f}" for rate in (*shares.mean(1), shares.mean()))
             cost = f"{made['gradients']:g}", made["seconds"].item()
-            row(spec, precision, defense, *rates, interval(shares.mean(0), len(names)), difference, *cost)
+            low, high = pooled_interval(shares.mean(0), len(names))
+            row(spec, precision, defense, *rates, f"{100 * low:.0f} to {100 * high:.0f}", difference, *cost)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from .workflows.demo import demo as demo
 from .workflows.explain import explain as explain
 from .workflows.inspection import sites as sites
 from .workflows.reporting.report import report as report
+from .workflows.reproducing.reproduce import reproduce as reproduce
 from .workflows.run import run as run
 from .workflows.scoring import evaluate_run as evaluate_run
 from .workflows.search import search as search

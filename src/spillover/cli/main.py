@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import spillover
-from spillover.cli import auditing, searching
+from spillover.cli import auditing, reproducing, searching
 from spillover.cli import options as o
 from spillover.cli.display import IS_DISTRIBUTED, errors, print_run, print_table, progress, say, show_options
 from spillover.core.errors import SpilloverError
@@ -120,6 +120,7 @@ def report(
 
 app.command()(searching.search)
 app.command()(searching.tune)
+app.command()(reproducing.reproduce)
 
 
 @app.command()

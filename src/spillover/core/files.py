@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from textwrap import shorten
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
@@ -120,9 +120,13 @@ def read_versioned(path: Path, kind: type[Kind], newest: int, what: str, maker: 
     try:
         return TypeAdapter(kind).validate_python(content)
     except ValidationError as error:
-        fault = error.errors()[0]
-        detail = " ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])
-        raise SpilloverError(f"{path} is not a valid {what}: {detail}") from None
+        raise SpilloverError(f"{path} is not a valid {what}: {first_fault(error)}") from None
+
+
+def first_fault(error: Any) -> str:
+    """Of a pydantic validation error."""
+    fault = error.errors()[0]
+    return " ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])
 
 
 def differences(before: object, now: object, name: str = "") -> Iterator[str]:

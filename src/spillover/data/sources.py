@@ -14,7 +14,7 @@ from spillover.data.images import SUFFIXES
 from spillover.data.in_memory import spool
 from spillover.data.label_files import KNOWN_NAMES, open_label_file
 
-Data = str | Path | Iterable[Any]
+Data = str | Path | Dataset | Iterable[Any]
 
 
 def open_dataset(
@@ -23,6 +23,8 @@ def open_dataset(
     """From a folder, label file, Parquet file or image; or a Dataset, DataLoader or pair of tensors."""
     require(limit is None or limit > 0, f"The limit must be at least 1; got {limit}.")
     require(label_base in (None, 0, 1), f"The label base must be 0 or 1; got {label_base}.")
+    if isinstance(data, Dataset):
+        return replace(data, items=data.items[:limit])
     dataset = _open(Path(data), ignore_labels) if isinstance(data, str | Path) else spool(data, limit)
     names = sorted({item.label for item in dataset.items if isinstance(item.label, str)})
     dataset = replace(dataset, items=dataset.items[:limit], class_order=dataset.class_order or tuple(names))

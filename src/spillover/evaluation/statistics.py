@@ -18,6 +18,14 @@ def wilson(hits: float, trials: float) -> tuple[float, float]:
     return (low if hits else 0.0), (high if hits < trials else 1.0)
 
 
+def pooled_interval(shares: Tensor, victims: int) -> tuple[float, float]:
+    """For a mean over victims, given each image's share of it. Victims tend to fall for the same images, so
+    this is Wilson's interval for as many independent trials as would give the shares' spread."""
+    rate, spread = min(float(shares.mean()), 1), float(shares.var()) if len(shares) > 1 else 0
+    trials = len(shares) * (min(max(rate * (1 - rate) / spread, 1), victims) if spread else 1)
+    return wilson(rate * trials, trials)
+
+
 @dataclass(frozen=True)
 class Score:
     """`success` is `fooled / clean_correct`, and None if no clean image was right. `error` is the papers'

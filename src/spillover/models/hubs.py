@@ -14,7 +14,7 @@ from spillover.models.checkpoints import read_checkpoint
 Loaded = tuple[nn.Module, dict[str, Any]]
 
 
-def from_timm(spec: str) -> Loaded:
+def from_timm(spec: str, pretrained: bool = True) -> Loaded:
     import timm
 
     name, _, checkpoint = spec.partition("@")
@@ -27,7 +27,7 @@ def from_timm(spec: str) -> Loaded:
     else:
         # Drawing initial weights that are about to be replaced takes longer than loading them.
         with _NoInitialisation():
-            network = timm.create_model(name, pretrained=True)
+            network = timm.create_model(name, pretrained=pretrained)
         weights = f"{network.pretrained_cfg['architecture']}.{network.pretrained_cfg['tag']}"
     config = network.pretrained_cfg
     channels, *size = config["input_size"]

@@ -68,6 +68,14 @@ def load_backbone(model: ModelLike) -> Classifier:
     return _load(model, {}, needs_head=False) if isinstance(model, str) else load_model(model)
 
 
+def load_unweighted(model: ModelLike) -> Classifier:
+    """Enough to count operations with: a timm name downloads nothing."""
+    if not (isinstance(model, str) and re.fullmatch(r"\w+(\.(?!onnx|pt2)\w+)?", model)):
+        return load_model(model)
+    network, settings = from_timm(model, pretrained=False)
+    return Classifier(network, name=model, **settings)
+
+
 def as_list(models: Models) -> list[ModelLike]:
     return list(models) if isinstance(models, list | tuple) else [models]  # type: ignore[list-item]
 

@@ -78,7 +78,7 @@ class Dropout:
         return this.streams.bits(site.shape)
 
     def forward(self, value: Tensor, bits: Tensor) -> tuple[Tensor, None]:
-        return value * chance(bits, 1 - self.rate, value.dtype).div_(1 - self.rate), None
+        return value * chance(bits, 1 - self.rate, value.dtype).div_(1 - self.rate or 1), None
 
 
 @dataclass(frozen=True)

@@ -157,13 +157,16 @@ class _DampChannels(Stateless):
 
 @dataclass(frozen=True, kw_only=True)
 class DropAttention:
-    """FPR's Table 5: element-wise dropout on AMD's attention maps. The paper gives no rate."""
+    """FPR's Table 5: element-wise dropout on AMD's attention maps. The paper gives no rate.
+
+    A rate of 1 drops the whole map, as in its Figure 3.
+    """
 
     rate: float = 0.4
     blocks: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        require_in("Attention dropout's rate", self.rate, "(0, 1)")
+        require_in("Attention dropout's rate", self.rate, "(0, 1]")
 
     def bind(self, sites: SiteMap) -> Binding:
         blocks = published_settings(sites).blocks if self.blocks is None else self.blocks

@@ -127,7 +127,8 @@ class Scorer:
         try:
             for victim in victims:
                 self.progress.start("Loading a victim")
-                gc.collect()  # Graphs are cyclic, so this is what frees the model before.
+                if isinstance(victim, str | Path):
+                    gc.collect()  # Graphs are cyclic, so this is what frees the model before.
                 self._score(load_model(victim), defenses)
         finally:
             if self.team.leads:

@@ -1,0 +1,1 @@
+"""Run a grid of attacks and victims, beside the figures that a paper published."""
