@@ -34,9 +34,9 @@ def train(images: torch.Tensor, labels: torch.Tensor, steps: int, eps: float) ->
     """With `eps` above zero, on one-step adversarial examples from a random start."""
     torch.manual_seed(0)
     model = nn.Sequential(
-        *(nn.Conv2d(1, 16, 5, padding=2), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(32 * 7 * 7, len(NAMES))),
+        *(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(32 * 5 * 5, 128), nn.ReLU(), nn.Linear(128, len(NAMES))),
     ).to(memory_format=torch.channels_last)
     solver = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(solver, 5e-3, total_steps=steps)
@@ -55,7 +55,7 @@ def train(images: torch.Tensor, labels: torch.Tensor, steps: int, eps: float) ->
     return model.eval()
 
 
-def prepare(out: Path, source: Path = SOURCE, steps: int = 1000, kept: int = 1100) -> None:
+def prepare(out: Path, source: Path = SOURCE, steps: int = 2000, kept: int = 4300) -> None:
     for index, (pixels, label) in enumerate(
         zip(*(each[:kept] for each in read(source, "t10k")), strict=True)
     ):
@@ -64,7 +64,7 @@ def prepare(out: Path, source: Path = SOURCE, steps: int = 1000, kept: int = 110
         Image.fromarray(pixels).save(folder / f"{index}.png")
     pixels, labels = read(source, "train")
     images = torch.tensor(pixels)[:, None] / 255
-    for name, eps in (("plain", 0), ("hardened", 24 / 255)):
+    for name, eps in (("plain", 0), ("hardened", 16 / 255)):
         torch.onnx.export(
             train(images, labels, steps, eps), (images[:8],), out / f"{name}.onnx", verbose=False
         )

@@ -227,3 +227,13 @@ def test_an_interrupted_audit_resumes_to_the_same_files(audit, tmp_path):
 def test_an_audit_of_the_first_format_opens(tmp_path):
     spillover.report(Path(__file__).parent / "formats/audit-1", out=tmp_path / "old.html")
     assert "Someone without this model" in (tmp_path / "old.html").read_text()
+
+
+@pytest.mark.parametrize("squash", [lambda logit: logit, torch.sigmoid])
+def test_a_one_logit_model_has_two_classes(audit, class_folders, tmp_path, squash):
+    for name in "ef":
+        shutil.copytree(class_folders / name, tmp_path / "two" / name)
+    model = tiny.Wrapped(tiny.Brightness(), after=lambda logits: squash(logits[:, 5] - logits[:, 4]))
+    surrogate = tiny.Wrapped(tiny.dimmer(), after=lambda logits: logits[:, 4:6])
+    result = audit(model, data=tmp_path / "two", surrogate=surrogate)
+    assert result["budgets"][0]["fooled"] == 0 and result["budgets"][-1]["fooled"] > 12

@@ -56,7 +56,7 @@ def test_a_built_in_grid_runs(name, data, shared_folder, tmp_path):
     assert all(attack_of(grid, row, spec).steps for row in grid.rows for spec in row.attacks)
     first = grid.rows[0].surrogates[0]
     rows = [row for row in grid.rows if row.surrogates[0] == first]
-    # Other tests run each method. Here the ends of a grid will do, with any row that searches or joins models.
+    # Other tests run each method, so the ends of a grid will do, with its ensembles.
     rows = [
         rows[0],
         *(row for row in rows if len(row.surrogates) > 1 or row.name == "PNA"),

@@ -65,7 +65,12 @@ def audit(
     seed: o.Seed = 0,
     limit: Annotated[
         int | None,
-        Option(metavar="N", help="Audit up to N images.", show_default="100, or 500", rich_help_panel="Data"),
+        Option(
+            metavar="N",
+            help="Audit up to N images.",
+            show_default="by effort and size",
+            rich_help_panel="Data",
+        ),
     ] = None,
     size: o.Size = None,
     resize: o.Resize = "squash",

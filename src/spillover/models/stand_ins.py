@@ -10,7 +10,7 @@ from spillover.core.errors import SpilloverError, require
 from spillover.models.classifier import Body, Classifier
 
 # Backbones lose too much below this side, and gain little above the images' own.
-_LEAST_SIDE, _SIDE_STEP = 128, 32
+_LEAST_SIDE, _SIDE_STEP = 96, 32
 # A firm penalty keeps a head's weights near the class means, which other models rely on too.
 _PENALTY = 0.03
 _SMALL_STEPS, _SMALL_BATCH = 400, 64

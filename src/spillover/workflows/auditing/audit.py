@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from spillover.graph.hardware import choose_device
 from spillover.models.classifier import Classifier
 from spillover.models.loaders import ModelLike, Models, as_list, load_backbone, load_model
 from spillover.models.preprocessing import Preprocessing
+from spillover.parts.auto import SMALL_SIDE
 from spillover.workflows.auditing import gate
 from spillover.workflows.auditing.job import attack_and_record
 from spillover.workflows.auditing.selection import read_class_names, sampled
@@ -80,13 +82,14 @@ def audit(
     folder.require_usable()
     names = read_class_names(classes)
 
-    def opened(source: Data, count: int) -> Dataset:
-        whole = open_dataset(source, label_base=label_base, ignore_labels=ignore_labels)
+    opening = partial(open_dataset, label_base=label_base, ignore_labels=ignore_labels)
+
+    def drawn(whole: Dataset, count: int) -> Dataset:
         return sampled(whole, count, seed).verified(skip_bad, problems, progress, ALONE)
 
     with problems:
-        pool = opened(data, settings.limit + (effort.spare if fit is None else 0))
-        spare = None if fit is None else opened(fit, effort.spare)
+        whole, to_fit = opening(data), None if fit is None else opening(fit)
+        pool = drawn(whole, settings.limit)
     progress.start("Loading models")
     with problems:
         victim = load_model(model)
@@ -96,6 +99,14 @@ def audit(
     victim.forget()
     victim.offer_names(pool.class_order)
     framing = framing_for(victim, size, resize, where, [item.path for item in pool.items])
+    if max(framing.size) <= SMALL_SIDE:
+        effort = effort.for_small_images()
+        settings = replace(settings, limit=limit or effort.images)
+    pool, spare = (
+        drawn(whole, settings.limit + (0 if to_fit else effort.spare)),
+        to_fit and drawn(to_fit, effort.spare),
+    )
+    problems.raise_any()
     record: dict[str, Any] = {
         "attack": {"name": "audit", "budget": {"part": "LInf", "eps": settings.eps}, "targeted": False},
         "audit": {

@@ -20,6 +20,8 @@ _PROBES, _BLOCK, _MOST_COMPARED = 16, 32, 256
 # As shares of the logits' spread. Per-batch quantisation moves them a little; batch statistics, a lot.
 _ROUNDING, _BATCH_ROUNDING = 0.01, 0.1
 _LEAST_SKILL, _SURE = 0.2, 0.01
+# Images unlike the training set can favour another preprocessing a little, though the stated one is right.
+_REFUTING_GAIN = 0.1
 
 
 def _require_valid(condition: object, cause: str) -> None:
@@ -87,7 +89,8 @@ def settle_preprocessing(
         if not rivals:
             break
     best = max(rivals, key=lambda name: sum(right[name]), default="")
-    if Paired.of(right[""], right[best]).p_rise > _SURE:
+    paired = Paired.of(right[""], right[best])
+    if paired.p_rise > _SURE or (model.states_input and paired.difference < _REFUTING_GAIN):
         taken = "the preprocessing that it states" if model.states_input else "[0, 1] pixels"
         return model, None, f"It takes {taken}: no other usual preprocessing does clearly better."
     scores = f"it gets {sum(right[best])} of {len(right[best])} images right, against {sum(right[''])}"

@@ -71,7 +71,8 @@ def open_baseline(path: str | Path, out: Path, record: dict[str, Any]) -> Result
 
 def _means(record: dict[str, Any]) -> dict[str, Any]:
     settings = record["audit"]
-    return {key: settings[key] for key in ("images", "limit", "thorough", "attack", "steps", "seed")}
+    means = {key: settings[key] for key in ("images", "limit", "thorough", "attack", "steps", "seed")}
+    return means | {"surrogate": [each["weights_hash"] for each in settings["surrogate"]]}
 
 
 def judge_baseline(results: Results, baseline: Results, eps: float) -> Finding:

@@ -12,7 +12,7 @@ from spillover.core.progress import Progress
 from spillover.core.tensors import to_levels
 from spillover.data.images import Framing, save_image
 from spillover.data.run_folder import Prediction, RunFolder, Sample
-from spillover.engine.craft import Crafter
+from spillover.engine.craft import Crafter, adapted
 from spillover.engine.loop import passes_per_member
 from spillover.evaluation.statistics import Score, wilson
 from spillover.workflows.auditing.settings import Settings
@@ -68,7 +68,7 @@ def attack_and_record(
                 for eps, fooled, by_noise in zip(settings.budgets, worst, counts[-1], strict=True)
             ],
             "trials": [
-                {"name": trial.name, "attack": trial.spec, "accuracy": trial.accuracy, "fooled": fooled}
+                {**_described(trial, settings, framing, subject.predict.network.device), "fooled": fooled}
                 for trial, fooled in zip(trials, counts, strict=True)
             ],
             "fooled_at": {samples[row].source: [hit.eps, hit.trial] for row, hit in sorted(hits.items())},
@@ -89,6 +89,11 @@ def attack_and_record(
         }
     )
     shutil.rmtree(sweep.scratch, ignore_errors=True)
+
+
+def _described(trial: Trial, settings: Settings, framing: Framing, device: torch.device) -> dict[str, Any]:
+    _, notes = adapted(settings.build(trial.spec, settings.eps), trial.surrogates, framing.shape, device)
+    return {"name": trial.name, "attack": trial.spec, "accuracy": trial.accuracy, "recipes": notes}
 
 
 def _rate(fooled: int, score: Score) -> dict[str, Any]:

@@ -22,6 +22,10 @@ class Effort(NamedTuple):
     attacks: tuple[str, ...]
     together: bool
 
+    def for_small_images(self) -> "Effort":
+        """They cost less, and transfer less, so differences take more of them to show."""
+        return self._replace(images=3 * self.images, spare=4 * self.spare)
+
 
 _SMALL = ("resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k")
 _LARGE = ("resnet50.a1_in1k", "vit_base_patch16_224.augreg2_in21k_ft_in1k")
@@ -46,10 +50,6 @@ class Settings:
         for spec in self.attack:
             require(spec.strip() != "noise", "Noise is always run, as the control. Name an attack.")
             self.build(spec, self.eps)
-
-    @property
-    def effort(self) -> Effort:
-        return effort_of(self.thorough)
 
     @property
     def budgets(self) -> list[float]:

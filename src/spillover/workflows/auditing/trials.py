@@ -14,7 +14,7 @@ from spillover.data.images import Framing
 from spillover.data.pipeline import in_batches, read_ahead
 from spillover.engine.predictor import Predictor
 from spillover.evaluation.statistics import skill
-from spillover.models.classifier import Classifier, require_same_classes
+from spillover.models.classifier import Classifier
 from spillover.models.stand_ins import SMALL_NETWORKS, headless, small_network, suited_to, with_head
 from spillover.parts.auto import SMALL_SIDE
 from spillover.workflows.auditing.selection import is_enough, labels_of
@@ -23,6 +23,8 @@ LABEL_FREE, NOISE = "auto+fda", "noise"
 # Skill is the share of the way from chance to perfect accuracy.
 _USEFUL_SKILL = 0.4
 _LEAST_FOR_SMALL, _BATCH = 100, 16
+# A head gains little from more images than these.
+_FOR_A_HEAD, _FOR_A_CLASS = 600, 40
 
 
 class Trial(NamedTuple):
@@ -89,7 +91,10 @@ class Workshop:
         return torch.empty(0, *self.framing.shape, device=self.device)
 
     def _own(self, model: Classifier) -> tuple[Classifier, float | None]:
-        require_same_classes("The audited model", self.classes, model.require_surrogate(self._like).classes)
+        classes = model.require_surrogate(self._like).classes
+        require(
+            classes >= self.classes, f"{model.name} has {classes} classes, but the model has {self.classes}."
+        )
         accuracy = self._accuracy(model)
         require(
             accuracy is not None,
@@ -130,14 +135,13 @@ class Workshop:
 
     def _fitted(self, backbone: Classifier) -> Classifier:
         trunk, features = headless(backbone, self.device), []
-        self.progress.start(f"Fitting a head on {backbone.name}", len(self.spare))
-        for images in read_ahead(
-            self.framing.read_all, in_batches([item.path for item in self.spare], _BATCH)
-        ):
+        spare = self.spare[: max(_FOR_A_HEAD, _FOR_A_CLASS * self.classes)]
+        self.progress.start(f"Fitting a head on {backbone.name}", len(spare))
+        for images in read_ahead(self.framing.read_all, in_batches([item.path for item in spare], _BATCH)):
             with torch.no_grad():
                 features.append(trunk.body(trunk.preprocess(images.to(self.device))).float().cpu())
             self.progress.advance(len(images))
-        return with_head(trunk, torch.cat(features), labels_of(self.spare), self.classes)
+        return with_head(trunk, torch.cat(features), labels_of(spare), self.classes)
 
     def _accuracy(self, model: Classifier) -> float | None:
         predict = Predictor(model, self.framing.shape, 0, self.device)
