@@ -237,3 +237,18 @@ def test_a_one_logit_model_has_two_classes(audit, class_folders, tmp_path, squas
     surrogate = tiny.Wrapped(tiny.dimmer(), after=lambda logits: logits[:, 4:6])
     result = audit(model, data=tmp_path / "two", surrogate=surrogate)
     assert result["budgets"][0]["fooled"] == 0 and result["budgets"][-1]["fooled"] > 12
+
+
+def test_swapped_numbered_folders_are_named_and_put_right_by_a_list_of_classes(
+    audit, class_folders, tmp_path
+):
+    for name, number in (("e", "2"), ("f", "10")):
+        shutil.copytree(class_folders / name, tmp_path / "two" / number)
+    model, surrogate = (
+        tiny.Wrapped(each, after=lambda logits: logits[:, [5, 4]])
+        for each in (tiny.Brightness(), tiny.dimmer())
+    )
+    options = {"data": tmp_path / "two", "surrogate": surrogate}
+    with pytest.raises(SpilloverError, match="another order"):
+        audit(model, classes=["2", "10"], **options)
+    assert audit(model, classes=["10", "2"], **options)["fooled_at"]

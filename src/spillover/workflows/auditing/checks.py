@@ -90,7 +90,10 @@ def settle_preprocessing(
             break
     best = max(rivals, key=lambda name: sum(right[name]), default="")
     paired = Paired.of(right[""], right[best])
-    if paired.p_rise > _SURE or (model.states_input and paired.difference < _REFUTING_GAIN):
+    # Against labels in the wrong order, even a preprocessing that ruins the model looks better.
+    commonest = float(labels_of(items[: paired.images]).bincount().max()) / paired.images
+    is_skilled = sum(right[best]) / paired.images > commonest + _LEAST_SKILL * (1 - commonest)
+    if paired.p_rise > _SURE or not is_skilled or (model.states_input and paired.difference < _REFUTING_GAIN):
         taken = "the preprocessing that it states" if model.states_input else "[0, 1] pixels"
         return model, None, f"It takes {taken}: no other usual preprocessing does clearly better."
     scores = f"it gets {sum(right[best])} of {len(right[best])} images right, against {sum(right[''])}"

@@ -104,6 +104,11 @@ def classes_of(predict: Predictor, dataset: Dataset, framing: Framing) -> Classe
 
 def labelled(dataset: Dataset, classes: Classes) -> Dataset:
     """With every class as an index. An audit never drops labels that it cannot place."""
+    if classes.names and all(name.isdecimal() for name in classes.names):
+        # Numbers that are names, as where ImageFolder has put the folder 10 before the folder 2.
+        names = {int(name) - dataset.label_base: name for name in classes.names}
+        items = [item._replace(label=names.get(item.label, item.label)) for item in dataset.items]  # type: ignore[arg-type]
+        dataset = replace(dataset, items=items)
     resolved = resolve(dataset, classes)
     require(
         resolved.labels_from or len(dataset.class_order) < 2,

@@ -91,11 +91,9 @@ def heat_map(runs: Sequence[Results]) -> Grid:
         }
         for results in runs
     ]
-    columns = list(dict.fromkeys(name for row in cells for name in row))
-    labels = (f"{findings.attack_name(results)}, {results.budget()}" for results in runs)
-    return Grid(
-        columns, [(label, [*map(row.get, columns)]) for label, row in zip(labels, cells, strict=True)]
-    )
+    victims = dict.fromkeys(name for column in cells for name in column)
+    columns = run_names(runs) if len(runs) > 1 else [findings.attack_name(runs[0])]
+    return Grid(columns, [(name, [column.get(name) for column in cells]) for name in victims])
 
 
 def by_class(runs: Sequence[Results]) -> Grid:
@@ -112,8 +110,15 @@ def by_class(runs: Sequence[Results]) -> Grid:
                 correct[key] += 1
                 fooled[key] += outcome
     names = sorted({name for name, _ in correct})
-    # Half a count on each side keeps a class of one image from topping the list.
-    names.sort(key=lambda name: -(fooled[name, 0] + 0.5) / (correct[name, 0] + 1))
+
+    def rate(name: str) -> float:
+        hits, images = (
+            sum(counts[name, number] for number in range(len(runs))) for counts in (fooled, correct)
+        )
+        # Half a count on each side keeps a class of one image from topping the list.
+        return (hits + 0.5) / (images + 1)
+
+    names.sort(key=rate, reverse=True)
     rows = [
         (
             name,

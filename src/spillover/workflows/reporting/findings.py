@@ -103,9 +103,10 @@ def verdict(results: Results) -> Verdict:
                 f"{interval(most)}."
             ],
         )
-    mean = sum(each["success"] for each in scored) / len(scored)
+    plain = [each["success"] for each in scored if not each["defense"]] or [most["success"]]
+    mean, who = sum(plain) / len(plain), "undefended victims" if len(plain) < len(scored) else "victims"
     return Verdict(
-        f"On average, the victims were fooled{into} on {mean:.0%} of the images that they get right.",
+        f"On average, the {who} were fooled{into} on {mean:.0%} of the images that they get right.",
         [
             f"{word}: {victim_name(each)}, at {each['success']:.0%}."
             for word, each in (("Most", most), ("Least", least))
@@ -137,7 +138,7 @@ def _of_audit(results: Results) -> Verdict:
         f"Someone without this model can fool it on {last['success']:.0%} of the images that it gets right."
     )
     return Verdict(
-        f"{_TONES.get(tone, '')} {text}".strip(), [each["text"] for each in findings] + details, tone
+        f"{_TONES.get(tone, '')} {text}".strip(), details + [each["text"] for each in findings], tone
     )
 
 

@@ -29,7 +29,7 @@ def write_page(runs: Sequence[Results], file: Path) -> None:
         title=findings.headline(first) if is_single else f"{len(runs)} runs compared",
         verdict=findings.verdict(first) if is_single else _verdict(rows),
         notes=all_notes(runs, caveats),
-        compared=(comparison.COLUMNS, [row.cells() for row in rows]),
+        compared=[dict(zip(comparison.COLUMNS, row.cells(), strict=True)) for row in rows],
         chart=figures.chart(runs),
         heat_map=figures.heat_map(runs),
         by_class=figures.by_class(runs),
@@ -39,10 +39,13 @@ def write_page(runs: Sequence[Results], file: Path) -> None:
 
 
 def all_notes(runs: Sequence[Results], caveats: Sequence[str]) -> list[str]:
-    named = zip(comparison.run_names(runs), runs, strict=True)
-    own = [
-        f"{name}: {note}" if len(runs) > 1 else note for name, each in named for note in findings.notes(each)
-    ]
+    owners: dict[str, list[str]] = {}
+    for name, results in zip(comparison.run_names(runs), runs, strict=True):
+        for note in findings.notes(results):
+            owners.setdefault(note, []).append(name)
+    own = (
+        note if len(names) == len(runs) else f"{', '.join(names)}: {note}" for note, names in owners.items()
+    )
     return [*caveats, *own]
 
 
@@ -51,11 +54,11 @@ def _verdict(rows: Sequence[comparison.Row]) -> findings.Verdict:
     if not paired:
         return findings.Verdict("These runs share no images and victim, so no difference can be tested.", [])
     clear = [
-        f"{row.run} fools {findings.victim_name(row.victim)} {100 * abs(pair.difference):.0f} points "
+        f"In {row.run}, {findings.victim_name(row.victim)} is fooled {100 * abs(pair.difference):.0f} points "
         f"{'more' if pair.difference > 0 else 'less'} often."
         for row, pair in paired
         if pair.interval[0] > 0 or pair.interval[1] < 0
     ]
     count = f"{len(clear)} of {len(paired)} results differ" if clear else "No result differs"
-    count = "The second result differs" if len(clear) == len(paired) == 1 else count
+    count = f"{paired[0][0].run} differs" if len(clear) == len(paired) == 1 else count
     return findings.Verdict(f"{count} clearly from {rows[0].run}, on the same images.", clear[:8])
