@@ -108,8 +108,13 @@ def test_a_one_output_head_has_two_classes(form):
 
 
 def test_a_model_that_returns_labels_is_not_mistaken_for_one_logit():
+    model, labels = (
+        tiny.Wrapped(tiny.cnn(), after=lambda logits: logits.argmax(1)),
+        tiny.predicted(tiny.cnn(), IMAGES),
+    )
+    assert spillover.evaluate(model, IMAGES, IMAGES, labels).clean_correct == len(IMAGES)
     with pytest.raises(SpilloverError, match="not labels"):
-        load_model(tiny.Wrapped(tiny.cnn(), after=lambda logits: logits.argmax(1)))(IMAGES)
+        spillover.craft(spillover.attack("mi"), model, IMAGES, labels)
 
 
 def test_a_background_class_is_dropped():

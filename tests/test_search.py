@@ -72,7 +72,7 @@ def test_the_slope_matches_finite_differences(build):
     )
 
     def gradient_at(values):
-        forward = objective._run_forward(range(3), values)
+        forward = objective._run_forward(objective._images(range(3)), range(3), values)
         return torch.autograd.grad(forward.loss, forward.images)[0]
 
     step = gradient_at(weights).sign().requires_grad_()
