@@ -224,9 +224,10 @@ def test_an_interrupted_audit_resumes_to_the_same_files(audit, tmp_path):
     assert contents(tmp_path / "audit/adversarial") == contents(tmp_path / "whole/adversarial")
 
 
-def test_an_audit_of_the_first_format_opens(tmp_path):
-    spillover.report(Path(__file__).parent / "formats/audit-1", out=tmp_path / "old.html")
-    assert "Someone without this model" in (tmp_path / "old.html").read_text()
+@pytest.mark.parametrize("name", ["old.html", "old.md", "old.csv", "old.tex"])
+def test_an_audit_of_the_first_format_opens(tmp_path, name):
+    spillover.report(Path(__file__).parent / "formats/audit-1", out=tmp_path / name)
+    assert "Someone without this model" in (tmp_path / name).read_text()
 
 
 @pytest.mark.parametrize("squash", [lambda logit: logit, torch.sigmoid])

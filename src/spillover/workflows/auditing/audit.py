@@ -152,7 +152,7 @@ def audit(
         if subject:
             given = {
                 "data": shown_as(data),
-                "fit": fit and shown_as(fit),
+                "fit": None if fit is None else shown_as(fit),
                 "classes": classes and shown_as(classes),
             }
             folder.write_record(

@@ -72,7 +72,7 @@ def read_class_names(classes: str | Path | Sequence[str] | None) -> list[str] | 
     require_exists(path)
     require(path.stat().st_size <= _MOST_NAME_BYTES, f"{path} is too large to be a list of class names.")
     try:
-        names = [line.strip() for line in path.read_text("utf-8-sig").strip().splitlines()]
+        names = [" ".join(line.split()) for line in path.read_text("utf-8-sig").strip().splitlines()]
     except UnicodeError:
         raise SpilloverError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     require(len(names) > 1 and all(names), f"{path} must hold one class name on each line, with no gaps.")

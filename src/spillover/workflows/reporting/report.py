@@ -1,12 +1,12 @@
 """Compare runs, in the format that the file's name asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from spillover.core.errors import Problems, require
 from spillover.core.files import require_writable, write_text
 from spillover.workflows.reporting import findings, tables
-from spillover.workflows.reporting.comparison import compare
+from spillover.workflows.reporting.comparison import compare, run_names
 from spillover.workflows.reporting.page import all_notes, write_page
 from spillover.workflows.reporting.results import Results
 
@@ -37,4 +37,17 @@ def report(runs: str | Path | Sequence[str | Path], *, out: str | Path) -> None:
         return
     rows, caveats = compare(opened)
     require(rows, "These runs have no victims yet. Score some with spillover evaluate.")
-    write_text(file, _TABLES[kind](rows, [*all_notes(opened, caveats), findings.CAVEAT]))
+    write_text(
+        file, _TABLES[kind](rows, [*_audits_in_words(opened), *all_notes(opened, caveats), findings.CAVEAT])
+    )
+
+
+def _audits_in_words(runs: Sequence[Results]) -> Iterator[str]:
+    """A table's row holds only an audit's largest budget."""
+    for name, results in zip(run_names(runs), runs, strict=True):
+        if results.audit:
+            sweep = (
+                f"{rate} at {budget} (noise {noise})"
+                for budget, _, rate, _, noise in findings.budget_rows(results)
+            )
+            yield f"{name}: {findings.verdict(results).headline} By budget: {', '.join(sweep)}."
