@@ -18,9 +18,11 @@ from torch import nn
 import spillover
 from spillover import SpilloverError
 from spillover.data.dataset import Dataset, Item
+from spillover.data.images import Framing
 from spillover.evaluation.statistics import Paired, wilson
 from spillover.models.stand_ins import headless, with_head
 from spillover.workflows.auditing import gate, selection, settings
+from spillover.workflows.auditing.trials import knows_classes
 
 OWN = {"surrogate": "tiny:dimmer", "steps": 2, "limit": 40}
 
@@ -191,6 +193,12 @@ def test_without_labels_or_enough_images_the_attack_is_label_free(
     assert [trial["attack"] for trial in result["trials"]] == ["auto+fda", "auto+fda", "noise"]
     assert "label-free" in (page := (tmp_path / "audit/report.html").read_text())
     assert ("model-labelled" in page) == bool(options)
+
+
+def test_a_backbones_own_head_is_not_trusted_for_agreeing_by_luck(class_folders):
+    items = [Item(file.name, file) for file in sorted(class_folders.glob("*/?.png"))]
+    backbone = spillover.load_model(tiny.Brightness())
+    assert not knows_classes(backbone, items, torch.arange(10), Framing((32, 32)), CPU)
 
 
 def test_a_fitted_head_keeps_its_backbones_architecture_and_leaves_it_alone():

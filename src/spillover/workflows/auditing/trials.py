@@ -22,7 +22,7 @@ from spillover.workflows.auditing.selection import is_enough, labels_of
 LABEL_FREE, NOISE = "auto+fda", "noise"
 # Skill is the share of the way from chance to perfect accuracy.
 _USEFUL_SKILL = 0.4
-_LEAST_FOR_SMALL, _BATCH = 100, 16
+_LEAST_FOR_SMALL, _BATCH, _IMAGENET_CLASSES = 100, 16, 1000
 # A head gains little from more images than these.
 _FOR_A_HEAD, _FOR_A_CLASS = 600, 40
 
@@ -48,9 +48,11 @@ def predictions(predict: Predictor, items: Sequence[Item], framing: Framing) -> 
 def knows_classes(
     backbone: Classifier, items: Sequence[Item], labels: Tensor, framing: Framing, device: torch.device
 ) -> bool:
-    """Whether the labels are those that a public model was trained on."""
-    predict = Predictor(backbone, framing.shape, 0, device)
-    return skill(predictions(predict, items[: 2 * _BATCH], framing), labels[: 2 * _BATCH])[0] >= _USEFUL_SKILL
+    """Whether the labels are ImageNet's. Another head may be untrained, and sort a few images by luck."""
+    predict, count = Predictor(backbone, framing.shape, 0, device), 2 * _BATCH
+    if predict.classes != _IMAGENET_CLASSES:
+        return False
+    return skill(predictions(predict, items[:count], framing), labels[:count])[0] >= _USEFUL_SKILL
 
 
 @dataclass
