@@ -24,14 +24,14 @@ def main() -> None:
         shown = [row for row in rows if row[4] > 10 or row in at_ten[:SHOWN_AT_TEN] or row[0] == "mi"]
         for row in shown:
             spec, success, low, high, gradients = row
-            # Methods of equal cost stand side by side.
-            alike = [other for other in shown if other[4] == gradients]
-            x = gradients * 1.17 ** (alike.index(row) - (len(alike) - 1) / 2)
+            # Methods of about equal cost stand side by side.
+            alike = [other for other in shown if 0.8 < other[4] / gradients < 1.25]
+            x = alike[0][4] * 1.11 ** (alike.index(row) - (len(alike) - 1) / 2)
             colour = "#c2401b" if spec.startswith("auto") else "#1f6fb2"
             axes.plot([x, x], [low, high], color=colour, alpha=0.35, linewidth=2)
             axes.plot(x, success, "o", color=colour)
             axes.annotate(
-                re.sub(r"\(.*", "", spec),
+                re.sub(r"\(.*", "" if spec.startswith("auto") else "*", spec),
                 (x, low),
                 (0, -3),
                 textcoords="offset points",
@@ -46,6 +46,9 @@ def main() -> None:
         axes.minorticks_off()
         axes.grid(axis="y", alpha=0.3)
     panels[0].set_ylabel("Success on four victims, %")
+    figure.supxlabel(
+        "Methods of about equal cost stand side by side. * With fewer samples than its default.", fontsize=9
+    )
     figure.savefig(DOCS / "methods.png", dpi=100)
 
 
