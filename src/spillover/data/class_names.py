@@ -10,7 +10,8 @@ from spillover.core.errors import Problems, SpilloverError, nearest, require, so
 from spillover.data.dataset import Dataset
 from spillover.data.folders import CLASS_FOLDERS
 
-_IMAGENET_CLASSES, _MOST_EXPLAINED = 1000, 20
+IMAGENET_CLASSES = 1000
+_MOST_EXPLAINED = 20
 
 
 def _plain(name: str) -> str:
@@ -26,7 +27,7 @@ class Classes:
     def _spellings(self) -> Iterator[Sequence[str]]:
         if self.names:
             yield self.names
-        if self.count == _IMAGENET_CLASSES:
+        if self.count == IMAGENET_CLASSES:
             from timm.data import ImageNetInfo
 
             yield from (ImageNetInfo().label_names(), ImageNetInfo().label_descriptions())
@@ -101,7 +102,7 @@ def resolve(dataset: Dataset, classes: Classes) -> Dataset:
 
 def _indices(names: Sequence[str], classes: Classes) -> Iterator[tuple[str, int]]:
     require(
-        classes.names or classes.count == _IMAGENET_CLASSES,
+        classes.names or classes.count == IMAGENET_CLASSES,
         f"The labels are {len(names)} names, but {classes.model} has {classes.count} classes and no "
         "names for them. Use class numbers, or give the model a class_names attribute.",
     )

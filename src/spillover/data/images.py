@@ -58,6 +58,11 @@ class Framing:
         if self.resize not in ("squash", "crop"):
             raise unknown("way to resize", self.resize, ("squash", "crop"))
 
+    @classmethod
+    def of_shape(cls, shape: Sequence[int]) -> "Framing":
+        channels, height, width = shape
+        return cls((height, width), channels)
+
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, *self.size

@@ -29,7 +29,7 @@ class Network:
         self.profile = classifier.profile(torch.empty(0, *shape, device=device))
         self.classifier, self.device, self.dtype = classifier.frozen(device), device, classifier.dtype
         # Checks use fixed photographs, so that no choice depends on which images a job holds.
-        self._framing = Framing((shape[1], shape[2]), shape[0])
+        self._framing = Framing.of_shape(shape)
         self.photos = bundled_photos(self._framing, 2).to(device, self.dtype)
         self._pool: Pool | None = None
 

@@ -51,7 +51,7 @@ class Race:
             device, labels = self.validators[0].network.device, self.labels[rows]
             crafter = Crafter(
                 built, [self.surrogate], self.levels.shape[1:], len(self.levels), device=device, **choices
-            )  # type: ignore[arg-type]
+            )
             adversarial = crafter(self.levels[rows] / 255, labels, [self.names[row] for row in rows])
             self.state["margins"][key] = [
                 Margin()(each.outputs(adversarial), labels).tolist() for each in self.validators

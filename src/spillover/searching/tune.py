@@ -61,11 +61,8 @@ def search_recipe(
         rival = _with_fitted_path(leader, network, validators, race, order[raced:], evaluations, progress)
         progress.start("Racing the fitted path")
         # It has never seen these images, and the leader was chosen on them, so any lead will do.
-        leader = (
-            rival
-            if race.beats(rival, leader, [order[:raced]] if raced <= _BLOCK else blocks, errors=0)
-            else leader
-        )
+        if race.beats(rival, leader, blocks, errors=0):
+            leader = rival
     return replace(
         leader,
         surrogate=ModelRecord(**checkpoint.settings["surrogate"]),

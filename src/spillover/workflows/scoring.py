@@ -118,8 +118,7 @@ class Scorer:
         # The summary is written last, so rows that it does not list come from an interrupted evaluation.
         scored = {(entry["name"], entry["defense"] or "") for entry in self.summary["victims"]}
         self.predictions = [row for row in folder.read_predictions() if (row.victim, row.defense) in scored]
-        channels, height, width = self.record["data"]["shape"]
-        self.framing = Framing((height, width), channels)
+        self.framing = Framing.of_shape(self.record["data"]["shape"])
         self._files = [each.clean for each in self.samples] + [each.adversarial for each in self.samples]
         self._chunks = in_batches(range(len(self._files)), chunk_size(device))
 

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from spillover.core.errors import SpilloverError, require, some
 from spillover.core.files import require_exists
-from spillover.data.class_names import Classes, resolve
+from spillover.data.class_names import IMAGENET_CLASSES, Classes, resolve
 from spillover.data.dataset import Dataset, Item
 from spillover.data.images import Framing
 from spillover.engine.predictor import Predictor
 from spillover.workflows.label_checks import check_range
 
-_IMAGENET = 1000
 _MOST_NAME_BYTES = 10_000_000
 # Images per class: what a head would like, and the fewest that it is fitted on.
 _WANTED_PER_CLASS, _LEAST_PER_CLASS, _LEAST_SPARE = 25, 3, 12
@@ -84,7 +83,7 @@ def classes_of(predict: Predictor, dataset: Dataset, framing: Framing) -> Classe
     model = predict.network.classifier
     names, order, count = model.class_names, dataset.class_order, predict.classes
     require(
-        not (names and count) or len(names or ()) in (count, count + (count == _IMAGENET)),
+        not (names and count) or len(names or ()) in (count, count + (count == IMAGENET_CLASSES)),
         f"{len(names or ())} class names are given, but {model.name} has {count} classes.",
     )
     if not count and not names:
@@ -93,10 +92,10 @@ def classes_of(predict: Predictor, dataset: Dataset, framing: Framing) -> Classe
             len(order),
             1 + max(answers + [item.label for item in dataset.items if isinstance(item.label, int)]),
         )
-        imagenet = Classes(model.name, _IMAGENET, None)
+        imagenet = Classes(model.name, IMAGENET_CLASSES, None)
         count = (
-            _IMAGENET
-            if len(order) < count <= _IMAGENET and order and all(map(imagenet.matches, order))
+            IMAGENET_CLASSES
+            if len(order) < count <= IMAGENET_CLASSES and order and all(map(imagenet.matches, order))
             else count
         )
     return Classes(model.name, count or len(names or ()), names)

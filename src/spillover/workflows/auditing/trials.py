@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spillover.core.errors import require
 from spillover.core.progress import Progress
+from spillover.data.class_names import IMAGENET_CLASSES
 from spillover.data.dataset import Item
 from spillover.data.images import Framing
 from spillover.data.pipeline import in_batches, read_ahead
@@ -22,7 +23,7 @@ from spillover.workflows.auditing.selection import is_enough, labels_of
 LABEL_FREE, NOISE = "auto+fda", "noise"
 # Skill is the share of the way from chance to perfect accuracy.
 _USEFUL_SKILL = 0.4
-_LEAST_FOR_SMALL, _BATCH, _IMAGENET_CLASSES = 100, 16, 1000
+_LEAST_FOR_SMALL, _BATCH = 100, 16
 # A head gains little from more images than these.
 _FOR_A_HEAD, _FOR_A_CLASS = 600, 40
 
@@ -50,7 +51,7 @@ def knows_classes(
 ) -> bool:
     """Whether the labels are ImageNet's. Another head may be untrained, and sort a few images by luck."""
     predict, count = Predictor(backbone, framing.shape, 0, device), 2 * _BATCH
-    if predict.classes != _IMAGENET_CLASSES:
+    if predict.classes != IMAGENET_CLASSES:
         return False
     return skill(predictions(predict, items[:count], framing), labels[:count])[0] >= _USEFUL_SKILL
 

@@ -36,25 +36,27 @@ def run_names(runs: Sequence[Results]) -> list[str]:
 
 def compare(runs: Sequence[Results]) -> tuple[list[Row], list[str]]:
     """The rows, and notes on what makes them less comparable than they look."""
-    first, rows, notes = runs[0], [], []
+    first, rows = runs[0], []
+    notes: list[str] = []
     for name, results in zip(run_names(runs), runs, strict=True):
-        shared = {} if results is first else _shared_images(first, results)
-        notes += (
-            []
-            if results is first
-            else [f"{name}: {note}" for note in _differences(first, results, len(shared))]
-        )
-        for victim in results.summary["victims"]:
-            before, now = (
-                first.outcomes(_counterpart(first, results, victim) or victim),
-                results.outcomes(victim),
-            )
-            pairs = [(before[old], now[new]) for new, old in shared.items() if new in now and old in before]
-            is_paired = pairs and _counterpart(first, results, victim)
-            rows.append(
-                Row(name, results, victim, Paired.of(*zip(*pairs, strict=True)) if is_paired else None)
-            )
+        shared = {}
+        if results is not first:
+            shared = _shared_images(first, results)
+            notes += [f"{name}: {note}" for note in _differences(first, results, len(shared))]
+        rows += [
+            Row(name, results, each, _paired(first, results, each, shared))
+            for each in results.summary["victims"]
+        ]
     return rows, notes
+
+
+def _paired(first: Results, results: Results, victim: Victim, shared: dict[Sample, Sample]) -> Paired | None:
+    counterpart = _counterpart(first, results, victim)
+    if not (shared and counterpart):
+        return None
+    before, now = first.outcomes(counterpart), results.outcomes(victim)
+    pairs = [(before[old], now[new]) for new, old in shared.items() if new in now and old in before]
+    return Paired.of(*zip(*pairs, strict=True)) if pairs else None
 
 
 def _counterpart(first: Results, results: Results, victim: Victim) -> Victim | None:

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from spillover.data.class_names import IMAGENET_CLASSES
 from spillover.data.images import Framing
 from spillover.data.run_folder import Prediction, RunFolder, Sample
 from spillover.evaluation.visibility import psnr, ssim
 
 Victim = dict[str, Any]
-_MOST_MEASURED, _IMAGENET_CLASSES = 64, 1000
+_MOST_MEASURED = 64
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Results:
 
     @cached_property
     def _class_names(self) -> Sequence[str]:
-        if self.record.get("class_names") or self.record["classes"] != _IMAGENET_CLASSES:
+        if self.record.get("class_names") or self.record["classes"] != IMAGENET_CLASSES:
             return self.record.get("class_names") or ()
         from timm.data import ImageNetInfo
 
@@ -87,8 +88,7 @@ class Results:
     @cached_property
     def visibility(self) -> tuple[float, float, int] | None:
         """Mean PSNR and SSIM, and how many of the changed images they were taken on."""
-        channels, height, width = self.record["data"]["shape"]
-        framing, measured = Framing((height, width), channels), []
+        framing, measured = Framing.of_shape(self.record["data"]["shape"]), []
         for sample in self.samples[:: -(-len(self.samples) // _MOST_MEASURED)]:
             pair = [
                 framing.read(self.folder.path / name)[None] for name in (sample.clean, sample.adversarial)

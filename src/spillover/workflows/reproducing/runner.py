@@ -197,9 +197,8 @@ class Runner:
             file = results.folder.path / f"gradient-{_key(column.attention_blocks)}.json"
             if not file.exists():
                 self.progress.start("Measuring the gradient at the attention maps")
-                channels, height, width = results.record["data"]["shape"]
                 samples = results.samples[:_GAUGED_IMAGES]
-                images = Framing((height, width), channels).read_all(
+                images = Framing.of_shape(results.record["data"]["shape"]).read_all(
                     [results.folder.path / each.clean for each in samples]
                 )
                 labels, where = (
