@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,8 @@ from spillover.data.dataset import Dataset, Item
 from spillover.data.images import Framing
 from spillover.evaluation.statistics import Paired, wilson
 from spillover.models.stand_ins import headless, with_head
+from spillover.parts import auto
+from spillover.parts.reframing import Reframe
 from spillover.workflows.auditing import gate, selection, settings
 from spillover.workflows.auditing.trials import knows_classes
 
@@ -79,6 +82,18 @@ def test_the_gate_sets_the_exit_status_and_can_change_without_new_work(class_fol
     for options in (("--max-success", 20), ("--baseline", tmp_path / "old", "--seed", 1), ("--eps", 16)):
         assert run("hardy", "bad", *options)[0] == 2 and not (tmp_path / "bad").exists()
     assert "other settings" in run("Brightness", "old")[2]
+
+
+def test_a_baseline_from_another_recipe_is_refused_before_any_work(audit, tmp_path, monkeypatch):
+    audit(tiny.Brightness(), "old")
+    audit(tiny.Brightness(), "old-mi", attack="mi")
+    for kind, tuning in auto.GENERAL.items():
+        monkeypatch.setitem(auto.GENERAL, kind, replace(tuning, view=Reframe(shrink=0.4)))
+
+    with pytest.raises(SpilloverError, match="the recipe has changed for auto on tiny:dimmer"):
+        audit(tiny.Brightness(), "new", baseline=tmp_path / "old")
+    assert not (tmp_path / "new").exists()
+    assert audit(tiny.Brightness(), "new-mi", attack="mi", baseline=tmp_path / "old-mi")["passed"]
 
 
 @given(st.integers(1, 500), st.floats(0, 1), st.floats(0, 1))

@@ -202,7 +202,7 @@ class Scorer:
         return self.team.of_leader([each for rows in chunks if self.team.leads for each in saved.read(rows)])
 
     def _add(self, entry: dict[str, Any], predicted: list[int]) -> None:
-        samples, role = self.samples, role_of(entry["weights_hash"], self.record)
+        samples = self.samples
         clean, adversarial = torch.tensor(predicted).chunk(2)
         targets = (
             torch.tensor([sample.target for sample in samples]) if self.record["attack"]["targeted"] else None
@@ -212,7 +212,7 @@ class Scorer:
             Prediction(sample.source, entry["name"], entry["defense"] or "", sample.label, *pair)
             for sample, *pair in zip(samples, clean.tolist(), adversarial.tolist(), strict=True)
         ]
-        scored = {**entry, "role": role, "black_box": role == "victim", **asdict(score)}
+        scored = summary_entry(entry, score, self.record)
         summary = {**self.summary, "victims": [*self.summary["victims"], scored]}
         if self.team.leads:
             self.folder.write_predictions([*self.predictions, *rows])
@@ -220,7 +220,12 @@ class Scorer:
         self.summary, self.predictions = summary, [*self.predictions, *rows]
 
 
-def role_of(weights_hash: str | None, record: dict[str, Any]) -> str:
+def summary_entry(victim: dict[str, Any], score: Score, record: dict[str, Any]) -> dict[str, Any]:
+    role = _role_of(victim["weights_hash"], record)
+    return {**victim, "role": role, "black_box": role == "victim", **asdict(score)}
+
+
+def _role_of(weights_hash: str | None, record: dict[str, Any]) -> str:
     refinements = [settings for prepared in record["prepared"] for settings in prepared["refinements"]]
     validators = [model for settings in refinements for model in settings.get("validators", ())]
     for role, models in (("surrogate", record["surrogates"]), ("validator", validators)):

@@ -27,7 +27,7 @@ from spillover.workflows.auditing.job import attack_and_record
 from spillover.workflows.auditing.selection import read_class_names, sampled
 from spillover.workflows.auditing.settings import BUDGETS, Settings, effort_of
 from spillover.workflows.auditing.subject import Subject, examine
-from spillover.workflows.auditing.trials import Trial, Workshop
+from spillover.workflows.auditing.trials import Trial, Workshop, recipe_hashes
 from spillover.workflows.inputs import framing_for
 from spillover.workflows.reporting.page import write_page
 from spillover.workflows.reporting.results import Results
@@ -144,10 +144,13 @@ def audit(
         trials = workshop.trials(own, backbones, settings.attack, effort.together)
         record["outline"] = {
             "trials": [trial.name for trial in trials],
+            "recipes": recipe_hashes(trials, settings, framing, where),
             "answers": subject.answers.tolist(),
             "preprocessing": subject.preprocessing,
         }
         folder.matching_record(record)
+    if before:
+        gate.require_same_recipes(before, record if subject else folder.read_record())
     with folder.locked():
         if subject:
             given = {

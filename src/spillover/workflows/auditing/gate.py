@@ -69,6 +69,22 @@ def open_baseline(path: str | Path, out: Path, record: dict[str, Any]) -> Result
     return baseline
 
 
+def require_same_recipes(baseline: Results, record: dict[str, Any]) -> None:
+    """A stronger attack would otherwise pass for a weaker model, and a weaker one would hide it."""
+    before, now = baseline.record["outline"], record["outline"]
+    changed = [
+        name
+        for name in now["trials"]
+        if name in before["trials"]
+        and before.get("recipes", {}).get(name) != now.get("recipes", {}).get(name)
+    ]
+    require(
+        not changed,
+        f"{baseline.folder.path} cannot be paired with this audit: the recipe has changed for "
+        f"{some(changed)}. Audit the earlier model again, into a new folder.",
+    )
+
+
 def _means(record: dict[str, Any]) -> dict[str, Any]:
     settings = record["audit"]
     means = {key: settings[key] for key in ("images", "limit", "thorough", "attack", "steps", "seed")}

@@ -3,23 +3,23 @@
 import shutil
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from spillover.core.attack import Attack
 from spillover.core.progress import Progress
 from spillover.core.tensors import to_levels
 from spillover.data.images import Framing, save_image
 from spillover.data.run_folder import Prediction, RunFolder, Sample
-from spillover.engine.craft import Crafter, adapted
+from spillover.engine.craft import Crafter
 from spillover.engine.loop import passes_per_member
 from spillover.evaluation.statistics import Score, wilson
 from spillover.workflows.auditing.settings import Settings
 from spillover.workflows.auditing.subject import Subject
 from spillover.workflows.auditing.sweep import Sweep
 from spillover.workflows.auditing.trials import Trial
-from spillover.workflows.scoring import role_of
+from spillover.workflows.scoring import summary_entry
 
 
 def attack_and_record(
@@ -59,6 +59,12 @@ def attack_and_record(
     score = Score.of(subject.answers, torch.tensor(adversarial), subject.labels)
     hits = {row: attempt for row, attempt in sweep.worst.items() if attempt.eps < torch.inf}
     worst = [sum(attempt.eps <= eps for attempt in hits.values()) for eps in settings.budgets]
+    described_trials, gradients = [], 0.0
+    for trial, fooled in zip(trials, counts, strict=True):
+        attack, recipes = trial.attack(settings, framing, subject.predict.network.device)
+        facts = {"name": trial.name, "attack": trial.spec, "accuracy": trial.accuracy}
+        described_trials.append({**facts, "recipes": recipes, "fooled": fooled})
+        gradients += _gradients(trial, attack, fooled, score)
     folder.write_audit(
         {
             "model": subject.model.name,
@@ -67,33 +73,23 @@ def attack_and_record(
                 {"eps": eps, **_rate(fooled, score), "noise": _rate(by_noise, score)}
                 for eps, fooled, by_noise in zip(settings.budgets, worst, counts[-1], strict=True)
             ],
-            "trials": [
-                {**_described(trial, settings, framing, subject.predict.network.device), "fooled": fooled}
-                for trial, fooled in zip(trials, counts, strict=True)
-            ],
+            "trials": described_trials,
             "fooled_at": {samples[row].source: [hit.eps, hit.trial] for row, hit in sorted(hits.items())},
         }
     )
-    described = subject.model.describe()
     folder.write_predictions(
         Prediction(sample.source, subject.model.name, "", sample.label, *answers)
         for sample, *answers in zip(samples, clean, adversarial, strict=True)
     )
-    role = role_of(described["weights_hash"], folder.read_record())
-    victim = {**described, "defense": None, "defense_hash": None, "role": role, "black_box": role == "victim"}
+    victim = {**subject.model.describe(), "defense": None, "defense_hash": None}
     folder.write_summary(
         {
-            "gradients_per_image": _gradients(trials, counts, settings, score),
+            "gradients_per_image": round(gradients),
             "seconds_per_image": (time.perf_counter() - start) / len(samples),
-            "victims": [victim | asdict(score)],
+            "victims": [summary_entry(victim, score, folder.read_record())],
         }
     )
     shutil.rmtree(sweep.scratch, ignore_errors=True)
-
-
-def _described(trial: Trial, settings: Settings, framing: Framing, device: torch.device) -> dict[str, Any]:
-    _, notes = adapted(settings.build(trial.spec, settings.eps), trial.surrogates, framing.shape, device)
-    return {"name": trial.name, "attack": trial.spec, "accuracy": trial.accuracy, "recipes": notes}
 
 
 def _rate(fooled: int, score: Score) -> dict[str, Any]:
@@ -106,13 +102,8 @@ def _rate(fooled: int, score: Score) -> dict[str, Any]:
     }
 
 
-def _gradients(
-    trials: Sequence[Trial], counts: Sequence[Sequence[int]], settings: Settings, score: Score
-) -> int:
+def _gradients(trial: Trial, attack: Attack, fooled: Sequence[int], score: Score) -> float:
     """The mean over the images. Each budget attacks those that the trial has not yet fooled."""
-    total = 0.0
-    for trial, fooled in zip(trials, counts, strict=True):
-        members = len(trial.surrogates)
-        each = members * passes_per_member(settings.build(trial.spec, settings.eps), members, 3)
-        total += each * sum(score.clean_correct - before for before in (0, *fooled[:-1]))
-    return round(total / score.images)
+    members = len(trial.surrogates)
+    attacked = sum(score.clean_correct - before for before in (0, *fooled[:-1]))
+    return members * passes_per_member(attack, members, 3) * attacked / score.images

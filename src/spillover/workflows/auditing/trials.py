@@ -1,5 +1,7 @@
 """The attacks of an audit, on surrogates that know the user's classes where that can be had."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,18 +9,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from spillover.core.attack import Attack
 from spillover.core.errors import require
 from spillover.core.progress import Progress
 from spillover.data.class_names import IMAGENET_CLASSES
 from spillover.data.dataset import Item
 from spillover.data.images import Framing
 from spillover.data.pipeline import in_batches, read_ahead
+from spillover.engine.craft import adapted
 from spillover.engine.predictor import Predictor
 from spillover.evaluation.statistics import skill
 from spillover.models.classifier import Classifier
 from spillover.models.stand_ins import SMALL_NETWORKS, headless, small_network, suited_to, with_head
 from spillover.parts.auto import SMALL_SIDE
 from spillover.workflows.auditing.selection import is_enough, labels_of
+from spillover.workflows.auditing.settings import BUDGETS, Settings
 
 LABEL_FREE, NOISE = "auto+fda", "noise"
 # Skill is the share of the way from chance to perfect accuracy.
@@ -39,6 +44,22 @@ class Trial(NamedTuple):
     def name(self) -> str:
         on = self.surrogates[0].name if len(self.surrogates) == 1 else "all of them together"
         return "Random noise" if self.spec == NOISE else f"{self.spec} on {on}"
+
+    def attack(self, settings: Settings, framing: Framing, device: torch.device) -> tuple[Attack, list[str]]:
+        """As it will run, at the default budget, with notes on the recipes that it was given."""
+        return adapted(settings.build(self.spec, BUDGETS[-1]), self.surrogates, framing.shape, device)
+
+
+def recipe_hashes(
+    trials: Sequence[Trial], settings: Settings, framing: Framing, device: torch.device
+) -> dict[str, str]:
+    """A spec does not settle these attacks: their recipes change with a release, or with `tune`."""
+    attacks = {trial.name: trial.attack(settings, framing, device) for trial in trials}
+    return {
+        name: hashlib.sha256(json.dumps(attack.describe()).encode()).hexdigest()[:16]
+        for name, (attack, recipes) in attacks.items()
+        if recipes
+    }
 
 
 def predictions(predict: Predictor, items: Sequence[Item], framing: Framing) -> Tensor:
