@@ -10,6 +10,7 @@ import pytest
 import timm
 import tiny
 import torch
+import torch.nn.functional as F
 from helpers import CPU, network_of
 from hypothesis import given
 from hypothesis import strategies as st
@@ -53,6 +54,27 @@ def test_the_view_is_its_literal_map(draws):
             assert seen[:, row, column].tolist() == pytest.approx([y + 1, x + 1], abs=1e-3)
         elif not (-0.6 < y < height - 0.4 and -0.6 < x < width - 0.4):
             assert not seen[:, row, column].any()
+
+
+def test_its_loss_and_update_are_their_literal_versions():
+    model, clean = tiny.cnn().double(), IMAGES.double()
+    images = clean.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(F.cross_entropy(model(images) / 0.05, LABELS), images)
+    red, green, blue = gradient.split(1, 1)
+    literal = (clean + 16 / 255 * (gradient + 1.5 * (red + green + blue) / 3).sign()).clamp(0, 1)
+
+    def crafted(spec):
+        return spillover.craft(spillover.attack(spec), model, clean, LABELS)
+
+    assert (
+        crafted("fgsm+temper(temperature=0.05)+brightness(weight=1.5)") - literal
+    ).abs().max() < 0.501 / 255
+    assert (crafted("fgsm+brightness(weight=1.5)") - literal).abs().max() > 16 / 255
+
+
+def test_another_loss_takes_the_place_of_its_own():
+    assert spillover.attack("auto").loss == spillover.attack("temper").loss
+    assert spillover.attack("auto+margin").loss == spillover.attack("margin").loss
 
 
 @pytest.mark.parametrize(

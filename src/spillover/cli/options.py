@@ -45,7 +45,7 @@ RunOut = Annotated[Path, Option(metavar="RUN", help="The run folder. The same co
 Eps = Annotated[str | None, Option(help="The budget.", show_default="16/255", rich_help_panel=_ATTACK)]
 Steps = Annotated[int | None, Option(help="Steps of the attack.", show_default="10", rich_help_panel=_ATTACK)]
 StepSize = Annotated[
-    str | None, Option(help="Such as 2/255.", show_default="eps/steps", rich_help_panel=_ATTACK)
+    str | None, Option(help="Such as 2/255.", show_default="by attack", rich_help_panel=_ATTACK)
 ]
 Norm = Annotated[str, Option(metavar="linf|l2", help="How the budget is measured.", rich_help_panel=_ATTACK)]
 Targeted = Annotated[

@@ -31,6 +31,7 @@ from .llta import MetaTasks as MetaTasks
 from .losses import CrossEntropy as CrossEntropy
 from .losses import Logit as Logit
 from .losses import Margin as Margin
+from .losses import TemperedCrossEntropy as TemperedCrossEntropy
 from .operator_sampling import OperatorSampling as OperatorSampling
 from .path import BackwardPath as BackwardPath
 from .reframing import Reframe as Reframe
@@ -45,6 +46,7 @@ from .transforms import MixIn as MixIn
 from .transforms import PatchOut as PatchOut
 from .tuning import Tuning as Tuning
 from .updates import DampFlips as DampFlips
+from .updates import FavourBrightness as FavourBrightness
 from .updates import Momentum as Momentum
 from .updates import Normalize as Normalize
 from .updates import RewardLength as RewardLength

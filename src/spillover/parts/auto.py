@@ -26,7 +26,15 @@ def _even(step: float, view: Reframe, **weights: float) -> Tuning:
 
 _VIEW, _MILD_VIEW = Reframe(shrink=0.15, zoom=0.35), Reframe(shrink=0.1)
 GENERAL = {
-    "transformers": _even(0.35, _VIEW, skip_attention=1.0, clip_tokens=0.7, smooth_activation=0.45),
+    "transformers": _even(
+        0.5,
+        _VIEW,
+        skip_attention=1.0,
+        clip_tokens=0.9,
+        blur_tokens=0.3,
+        smooth_activation=0.35,
+        skip_grad=0.15,
+    ),
     "CNNs": _even(0.35, _VIEW, skip_grad=0.25, smooth_activation=0.3, blur_conv=0.4, soft_pool=0.65),
     "small images": _even(0.25, _MILD_VIEW, smooth_activation=0.15, soft_pool=0.5),
     "other models": _even(0.25, STILL),

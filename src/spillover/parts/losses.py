@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spillover.core.errors import require_in
+
 _SUREST = 20
 
 
@@ -19,6 +21,19 @@ class CrossEntropy:
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.softplus(odds_against(logits, labels), threshold=40)
+
+
+@dataclass(frozen=True)
+class TemperedCrossEntropy:
+    """Of the logits over `temperature`. It pulls towards many classes, not just the surrogate's runner-up."""
+
+    temperature: float = 3.0
+
+    def __post_init__(self) -> None:
+        require_in("The loss's temperature", self.temperature, "(0, 1000]")
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return CrossEntropy()(logits / self.temperature, labels)
 
 
 @dataclass(frozen=True)

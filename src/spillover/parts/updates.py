@@ -54,6 +54,19 @@ class RewardLength:
         return direction.add(divide(change, image_norm(change)), alpha=self.weight), None
 
 
+@dataclass(frozen=True)
+class FavourBrightness:
+    """Add `weight` times the channels' mean. Models agree more on brightness than on colour."""
+
+    weight: float = 2.0
+
+    def __post_init__(self) -> None:
+        require_in("The brightness's weight", self.weight, "[0, 100]")
+
+    def __call__(self, direction: Tensor, state: None, batch: Batch) -> tuple[Tensor, None]:
+        return direction.add(direction.mean(1, keepdim=True), alpha=self.weight), None
+
+
 def _require_odd(what: str, size: int) -> None:
     require(size % 2 and 3 <= size <= 99, f"{what} must be an odd number from 3 to 99; got {size}.")
 
