@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -10,6 +11,8 @@ from helpers import contents
 from timm.models.vision_transformer import VisionTransformer
 
 import spillover
+from spillover.engine.predictor import Predictor
+from spillover.workflows import scoring
 from spillover.workflows.reproducing.attacks import attack_of
 from spillover.workflows.reproducing.grid import grid_file, grid_names, load_grid
 
@@ -124,6 +127,23 @@ def test_cells_share_runs_and_show_what_is_missing(grid, data, command, tmp_path
     assert "2 of 3 victims, stand-in" in command(*job, "--stand-ins")[1]
     assert stamps == [file.stat().st_mtime_ns for file in runs[0].glob("adversarial/*")]
     assert mi["cells"][1]["published"] is None
+
+
+def test_rows_share_their_clean_scores(grid, data, tmp_path, monkeypatch):
+    def scored(name):
+        with patch.object(Predictor, "decide", autospec=True, side_effect=Predictor.decide) as decide:
+            spillover.reproduce(
+                grid, data, out=tmp_path / name, size=32, use={"Other": model("victim")}, ignore_labels=True
+            )
+        files = sorted(tmp_path.glob(f"{name}/runs/*/predictions.csv"))
+        return [file.read_text() for file in files], sum(len(call.args[1]) for call in decide.call_args_list)
+
+    monkeypatch.setitem(scoring._CHUNK, "cpu", 3)
+    shared, asked = scored("shared")
+    monkeypatch.setattr(scoring.Scorer, "_copy_from_twin", lambda *_: None)
+    apart, asked_apart = scored("apart")
+    # Two victims, with and without JPEG, on the six images that lie in wholly clean chunks.
+    assert shared == apart and asked_apart - asked == 2 * 2 * 6
 
 
 def test_a_dry_run_needs_no_weights_and_writes_nothing(data, tmp_path):

@@ -16,11 +16,11 @@ from .models.loaders import load_model as load_model
 from .parts.path import BackwardPath as BackwardPath
 from .workflows.auditing.audit import audit as audit
 from .workflows.demo import demo as demo
+from .workflows.evaluate import evaluate_run as evaluate_run
 from .workflows.explain import explain as explain
 from .workflows.inspection import sites as sites
 from .workflows.reporting.report import report as report
 from .workflows.reproducing.reproduce import reproduce as reproduce
 from .workflows.run import run as run
-from .workflows.scoring import evaluate_run as evaluate_run
 from .workflows.search import search as search
 from .workflows.tune import tune as tune

@@ -2,6 +2,7 @@
 
 import csv
 import glob
+import hashlib
 import io
 import json
 import os
@@ -139,6 +140,11 @@ def differences(before: object, now: object, name: str = "") -> Iterator[str]:
             yield from differences(*pair, name)
     elif before != now:
         yield f"{name} was {shorten(str(before), 80)} and is now {shorten(str(now), 80)}"
+
+
+def short_hash(value: object) -> str:
+    """Of plain values, whose repr is the same in every process."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def cache_folder() -> Path:

@@ -1,6 +1,5 @@
 """Sites: the places in a model where a rule can act."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from enum import StrEnum
 from torch import Tensor
 
 from spillover.core.errors import require, unknown
+from spillover.core.files import short_hash
 
 
 class Kind(StrEnum):
@@ -132,4 +132,4 @@ class SiteMap:
             for site in self.sites
             if site.kind not in DERIVED
         ]
-        return hashlib.sha256(repr(outline).encode()).hexdigest()[:16]
+        return short_hash(outline)

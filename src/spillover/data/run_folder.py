@@ -1,7 +1,6 @@
 """The run folder. Every file in it is written whole or not at all."""
 
 import csv
-import hashlib
 import io
 import json
 import os
@@ -22,6 +21,7 @@ from spillover.core.files import (
     replacing,
     require_exists,
     require_writable,
+    short_hash,
     write_json,
     write_text,
 )
@@ -93,7 +93,7 @@ class RunFolder:
         return all(_is_whole(self.path / name) for name in (sample.clean, sample.adversarial))
 
     def chunks(self, victim: object) -> Chunks:
-        return Chunks(self.path / f".scoring-{hashlib.sha256(repr(victim).encode()).hexdigest()[:16]}")
+        return Chunks(self.path / f".scoring-{short_hash(victim)}")
 
     def require_usable(self) -> None:
         """The folder is new, empty, or a run: nothing of the user's can be overwritten."""

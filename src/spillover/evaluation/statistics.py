@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
 
-_Z_95 = 1.959963984540054
+_Z_95 = NormalDist().inv_cdf(0.975)
 
 
 def wilson(hits: float, trials: float) -> tuple[float, float]:

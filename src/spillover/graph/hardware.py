@@ -4,7 +4,6 @@ Feature flags mislead: bf16 may be emulated, or masked off by the environment. S
 timed once, and the verdict is kept on disk, which makes the choice the same on every later run.
 """
 
-import hashlib
 import json
 import os
 import platform
@@ -17,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from spillover.core.errors import SpilloverError, first_line
-from spillover.core.files import cache_folder, write_json
+from spillover.core.files import cache_folder, short_hash, write_json
 from spillover.core.sites import Window
 from spillover.graph.kernels import Int8Kernel, Kernel
 
@@ -60,10 +59,8 @@ def abilities(device: torch.device) -> Abilities:
     if device.type != "cpu" or not (vectorised and torch.backends.mkldnn.is_available()):
         return Abilities(fast_bf16=device.type == "mps")
     masks = [os.environ.get(key) for key in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY")]
-    machine = repr(
-        (platform.machine(), sorted(torch.cpu.get_capabilities().items()), torch.__version__, masks)
-    )
-    path = cache_folder() / f"cpu-{hashlib.sha256(machine.encode()).hexdigest()[:16]}.json"
+    machine = (platform.machine(), sorted(torch.cpu.get_capabilities().items()), torch.__version__, masks)
+    path = cache_folder() / f"cpu-{short_hash(machine)}.json"
     with suppress(OSError, ValueError, TypeError):
         return Abilities(**json.loads(path.read_text()))
     measured = _measure_cpu()

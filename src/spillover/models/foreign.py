@@ -1,6 +1,5 @@
 """Models that are not torch modules of the usual kind: each is asked in its own layout, type and batch."""
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -141,15 +140,6 @@ class Function(Foreign):
 
     def ask(self, batch: Tensor) -> Any:
         return self.function(batch.detach())
-
-
-def takes_images(function: Callable[..., Any]) -> bool:
-    """As opposed to a factory, which needs no argument."""
-    try:
-        inspect.signature(function).bind()
-    except TypeError:
-        return True
-    return False
 
 
 def scores_among(outputs: Sequence[tuple[bool, int]]) -> int:

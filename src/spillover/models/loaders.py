@@ -1,10 +1,7 @@
 """From a model's name, file or address to a Classifier."""
 
-import importlib
-import importlib.util
 import inspect
 import re
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +16,8 @@ from spillover.core.spec import Value, parse_options
 from spillover.models.classifier import Classifier
 from spillover.models.connection import Connection, without_secrets
 from spillover.models.exported import ExportedModel
-from spillover.models.foreign import Function, takes_images
+from spillover.models.factories import from_factory
+from spillover.models.foreign import Function
 from spillover.models.hubs import Loaded, from_hugging_face, from_timm, from_torchvision
 from spillover.models.onnx_file import OnnxModel
 from spillover.models.preprocessing import PRESETS
@@ -140,7 +138,7 @@ def _open(source: str, name: str, options: dict[str, Value], needs_head: bool) -
     if colon and prefix == "hf":
         return from_hugging_face(source, needs_head)
     if colon:
-        return from_torchvision(source) if prefix == "torchvision" else _factory(source)
+        return from_torchvision(source) if prefix == "torchvision" else from_factory(source)
     require(
         "@" in source or not Path(source).is_file(),
         f"{source} does not say what network it is. Write ARCHITECTURE@{source} for a timm checkpoint, "
@@ -162,34 +160,3 @@ def _served(url: str, name: str, options: dict[str, Value]) -> ServedModel:
         return ServedModel(Connection(url, timeout, retries, rate, token_env), batch, layout)
 
     return call_with_options(name, connect, options)
-
-
-def _factory(spec: str) -> Loaded:
-    source, _, name = spec.rpartition(":")
-    if source.endswith(".py"):
-        require(Path(source).is_file(), f"The model file {source} does not exist.")
-        found = importlib.util.spec_from_file_location(f"_spillover_factory_{Path(source).stem}", source)
-        assert found and found.loader
-        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-        # As when it is run as a script, the file can import its neighbours.
-        if (folder := str(Path(source).resolve().parent)) not in sys.path:
-            sys.path.append(folder)
-        found.loader.exec_module(module)
-    else:
-        module = importlib.import_module(source)
-    if not hasattr(module, name):
-        raise unknown(
-            f"factory in {source}", name, (key for key, value in vars(module).items() if callable(value))
-        )
-    # A factory that leaves some weights random must still give the same model every time.
-    torch.default_generator.manual_seed(0)
-    found_model = getattr(module, name)
-    require(callable(found_model), f"'{spec}' must be a function; got {type(found_model).__name__}.")
-    is_model = isinstance(found_model, nn.Module) or (
-        takes_images(found_model) and not isinstance(found_model, type)
-    )
-    network = found_model if is_model else found_model()
-    require(
-        callable(network), f"'{spec}' must return a torch module or a function; got {type(network).__name__}."
-    )
-    return network if isinstance(network, nn.Module) else Function(network, spec), {}

@@ -22,8 +22,9 @@ from spillover.graph.hardware import choose_device
 from spillover.methods import compose
 from spillover.models.loaders import Models, as_list
 from spillover.workflows.crafting import craft_missing
+from spillover.workflows.evaluate import Defenses, load_defenses
 from spillover.workflows.inputs import Inputs, checked_inputs
-from spillover.workflows.scoring import Defenses, Scorer, Summary, load_defenses
+from spillover.workflows.scoring import Scorer, Summary
 
 DEFAULT_SURROGATE = "resnet50.a1_in1k"
 

@@ -2,71 +2,31 @@
 
 import gc
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from spillover.core.errors import Problems, require
-from spillover.core.progress import SILENT, Progress
-from spillover.core.team import Team, joined
+from spillover.core.errors import require
+from spillover.core.progress import Progress
+from spillover.core.team import Team
 from spillover.data.images import Framing
 from spillover.data.pipeline import in_batches, io_workers, read_ahead
 from spillover.data.run_folder import Prediction, RunFolder
 from spillover.engine.predictor import Predictor
-from spillover.evaluation import defenses
 from spillover.evaluation.defenses import Defense
 from spillover.evaluation.statistics import Score
-from spillover.graph.hardware import choose_device
-from spillover.models.classifier import Classifier, require_same_classes
-from spillover.models.loaders import ModelLike, Models, as_list, load_model
+from spillover.models.classifier import Classifier
+from spillover.models.loaders import ModelLike, load_model
 from spillover.workflows.reporting.page import write_page
 from spillover.workflows.reporting.results import Results
 
 Summary = dict[str, Any]
-Defenses = str | Defense | Sequence[str | Defense]
 # Predictions are saved, and shared among processes, in chunks of this many images.
 _CHUNK = {"cpu": 32, "cuda": 256}
 _ASKED_AGAIN = 32
-
-
-def evaluate_run(
-    run: str | Path,
-    victim: Models,
-    *,
-    defense: Defenses = (),
-    batch_size: int | None = None,
-    device: str | torch.device = "auto",
-    distributed: bool = False,
-    progress: Progress = SILENT,
-) -> Summary:
-    """Score victims on a finished run, as they are and behind each `defense`, and return its summary.
-
-    Scores that the run already holds are kept.
-    """
-    with joined(distributed) as team:
-        folder, where, problems = (
-            RunFolder(run),
-            choose_device(device, local_rank=team.local_rank),
-            Problems(),
-        )
-        record = None
-        with problems:
-            record = folder.read_finished_record()
-        loaded = load_defenses(defense, victim, problems)
-        for model in as_list(victim):
-            with problems:
-                classifier = load_model(model)
-                if record:
-                    classifier.offer_names(record.get("class_names"))
-                    profile = classifier.profile(torch.empty(0, *record["data"]["shape"], device=where))
-                    require_same_classes(classifier.name, profile.classes, record["classes"])
-                del classifier
-        problems.raise_any()
-        with folder.locked(team):
-            return Scorer(folder, where, batch_size, progress, team).score(as_list(victim), loaded)
 
 
 def chunk_size(device: torch.device) -> int:
@@ -87,40 +47,31 @@ def require_same_answers(
         )
 
 
-def load_defenses(specs: Defenses, victims: Models, problems: Problems) -> list[Defense]:
-    loaded = []
-    for spec in [specs] if isinstance(specs, str | Defense) else specs:
-        with problems:
-            require(as_list(victims), "A defence stands in front of a victim, so give at least one.")
-            loaded.append(defenses.defense(spec))
-    return loaded
-
-
+@dataclass
 class Scorer:
-    """Adds victims to a finished run, whose lock the team holds."""
+    """Adds victims to a finished run, whose lock the team holds.
 
-    def __init__(
-        self, folder: RunFolder, device: torch.device, batch_size: int | None, progress: Progress, team: Team
-    ) -> None:
-        self.folder, self.device, self.batch_size, self.progress, self.team = (
-            folder,
-            device,
-            batch_size,
-            progress,
-            team,
-        )
-        team.wait()
-        self.record, self.samples, self.summary = (
-            folder.read_record(),
-            folder.read_samples(),
-            folder.read_summary(),
-        )
+    `twin` is another run. If it has the same clean images, its answers for them are not asked for again.
+    """
+
+    folder: RunFolder
+    device: torch.device
+    batch_size: int | None
+    progress: Progress
+    team: Team
+    twin: Results | None = None
+
+    def __post_init__(self) -> None:
+        folder = self.folder
+        self.team.wait()
+        self.record, self.samples = folder.read_record(), folder.read_samples()
+        self.summary = folder.read_summary()
         # The summary is written last, so rows that it does not list come from an interrupted evaluation.
         scored = {(entry["name"], entry["defense"] or "") for entry in self.summary["victims"]}
         self.predictions = [row for row in folder.read_predictions() if (row.victim, row.defense) in scored]
         self.framing = Framing.of_shape(self.record["data"]["shape"])
         self._files = [each.clean for each in self.samples] + [each.adversarial for each in self.samples]
-        self._chunks = in_batches(range(len(self._files)), chunk_size(device))
+        self._chunks = in_batches(range(len(self._files)), chunk_size(self.device))
 
     def score(self, victims: Sequence[ModelLike], defenses: Sequence[Defense]) -> Summary:
         try:
@@ -152,6 +103,8 @@ class Scorer:
                 predict = predict or Predictor(
                     classifier, self.framing.shape, images, self.device, self.batch_size
                 )
+                if self.team.leads and not classifier.is_opaque:
+                    self._copy_from_twin(entry)
                 self._add(entry, self._predict(predict, defense, entry))
             if self.team.leads:
                 self.folder.chunks(entry).remove()
@@ -180,6 +133,16 @@ class Scorer:
                 "Give this one another name.",
             )
         return bool(alike)
+
+    def _copy_from_twin(self, entry: dict[str, Any]) -> None:
+        twin = self.twin
+        if twin is None or any(twin.record[key] != self.record[key] for key in ("data", "seed")):
+            return
+        if any(entry.items() <= victim.items() for victim in twin.summary["victims"]):
+            answers = [row.clean_prediction for row in twin.rows(entry)]
+            for rows in self._chunks:
+                if rows[-1] < len(answers):
+                    self.folder.chunks(entry).write(rows, [answers[row] for row in rows])
 
     def _predict(self, predict: Predictor, defense: Defense | None, entry: dict[str, Any]) -> list[int]:
         """For every clean image, then for every adversarial one."""

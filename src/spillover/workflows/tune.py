@@ -1,6 +1,5 @@
 """From models and images to a recipe that `auto` then uses."""
 
-import hashlib
 import shlex
 from dataclasses import replace
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 
 from spillover.core.budget import LInf
 from spillover.core.errors import require_in
+from spillover.core.files import short_hash
 from spillover.core.progress import SILENT, Progress
 from spillover.core.spec import parse_number
 from spillover.core.team import ALONE
@@ -87,7 +87,7 @@ def tune(
         return replace(found, command=shlex.join(words))
 
     cached = cached_file(record["surrogate"]["weights_hash"])
-    own = cached.with_name(f"search-{hashlib.sha256(repr(record).encode()).hexdigest()[:16]}.json")
+    own = cached.with_name(f"search-{short_hash(record)}.json")
     tuning = found_once(file or own, Tuning, record, find, ALONE)
     if file is None:
         tuning.save(cached)

@@ -1,7 +1,5 @@
 """The attacks of an audit, on surrogates that know the user's classes where that can be had."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from spillover.core.attack import Attack
 from spillover.core.errors import require
+from spillover.core.files import short_hash
 from spillover.core.progress import Progress
 from spillover.data.class_names import IMAGENET_CLASSES
 from spillover.data.dataset import Item
@@ -55,11 +54,7 @@ def recipe_hashes(
 ) -> dict[str, str]:
     """A spec does not settle these attacks: their recipes change with a release, or with `tune`."""
     attacks = {trial.name: trial.attack(settings, framing, device) for trial in trials}
-    return {
-        name: hashlib.sha256(json.dumps(attack.describe()).encode()).hexdigest()[:16]
-        for name, (attack, recipes) in attacks.items()
-        if recipes
-    }
+    return {name: short_hash(attack.describe()) for name, (attack, recipes) in attacks.items() if recipes}
 
 
 def predictions(predict: Predictor, items: Sequence[Item], framing: Framing) -> Tensor:

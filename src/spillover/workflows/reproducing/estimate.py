@@ -31,7 +31,9 @@ def estimate(runner: Runner, rows: list[Row]) -> list[dict[str, Any]]:
         counted.add(file)
         return new
 
-    scoring = sum(2 * (1 + len(defenses)) * flops(name) for name, defenses in runner.scorings().items())
+    scoring = sum((1 + len(defenses)) * flops(name) for name, defenses in runner.scorings().items())
+    # The clean images are scored for the first run alone.
+    clean_scoring = scoring
     for row in rows:
         names, images, work, gradients = runner.needed(row), runner.images_of(row), 0.0, 0.0
         is_possible = all(list(map(runner.cast.model, names)))
@@ -39,7 +41,8 @@ def estimate(runner: Runner, rows: list[Row]) -> list[dict[str, Any]]:
             passes = passes_per_member(attack_of(runner.grid, row, spec), len(row.surrogates), 3)
             gradients += passes * len(row.surrogates)
             if is_possible and is_new(runner.run_folder(row, spec) / "predictions.csv"):
-                work += images * (2 * passes * sum(map(flops, row.surrogates)) + scoring)
+                work += images * (2 * passes * sum(map(flops, row.surrogates)) + scoring + clean_scoring)
+                clean_scoring = 0
         if is_possible and needs_search(row) and is_new(runner.path_file(row)):
             search = runner.search_of(row)
             evaluations = search.evaluations or ALGORITHMS[search.algorithm].default_evaluations

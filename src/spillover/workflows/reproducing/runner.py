@@ -8,22 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from spillover.core.attack import Attack
 from spillover.core.files import write_json
 from spillover.core.progress import Progress
+from spillover.core.team import ALONE
 from spillover.data.dataset import Dataset
 from spillover.data.images import Framing
+from spillover.data.run_folder import RunFolder
 from spillover.evaluation.statistics import pooled_interval
+from spillover.graph.hardware import choose_device
 from spillover.models.classifier import Classifier
 from spillover.parts.path import BackwardPath
-from spillover.workflows.reporting.results import Results
+from spillover.workflows.evaluate import check_scoring
+from spillover.workflows.reporting.results import Results, Victim
 from spillover.workflows.reproducing.attacks import attack_of, attention_gradient, needs_search
 from spillover.workflows.reproducing.cast import Cast
 from spillover.workflows.reproducing.grid import Column, Grid, Row, Search
 from spillover.workflows.run import run
-from spillover.workflows.scoring import evaluate_run
+from spillover.workflows.scoring import Scorer
 from spillover.workflows.search import search
 
 Cell = dict[str, Any]
@@ -32,6 +35,15 @@ _GAUGED_IMAGES = 100
 
 def _key(*settings: object) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _error(runs: Sequence[Results], victims: Sequence[Victim]) -> dict[str, float]:
+    """The mean over the runs and victims, with the images as the interval's units."""
+    scorings = [results.rows(victim) for results in runs for victim in victims]
+    wrong = torch.tensor([[row.adversarial_prediction != row.label for row in rows] for rows in scorings])
+    shares = wrong.double().mean(0)
+    low, high = pooled_interval(shares, len(wrong))
+    return {"error": float(shares.mean()), "low": low, "high": high}
 
 
 @dataclass
@@ -46,6 +58,7 @@ class Runner:
     out: Path
     options: dict[str, Any]
     progress: Progress
+    _scored: Results | None = None
 
     def search_of(self, row: Row) -> Search:
         return self.grid.search_of(row).model_copy(update=self.search_changes)
@@ -99,8 +112,7 @@ class Runner:
                 **self.options,
                 progress=self.progress,
             )
-            self._score(folder)
-            runs.append((attack, Results.open(folder)))
+            runs.append((attack, self._score(RunFolder(folder))))
         stood_in = any(name in self.cast.stand_ins for name in self.needed(row))
         return [
             self._gauge(column, surrogates, runs) | {"stand_in": stood_in}
@@ -142,15 +154,21 @@ class Runner:
                     )
         return wanted
 
-    def _score(self, folder: Path) -> None:
+    def _score(self, folder: RunFolder) -> Results:
         alike: dict[tuple[str, ...], list[Any]] = {}
-        for name, defenses in self.scorings().items():
-            alike.setdefault(tuple(defenses), []).append(self.cast.model(name))
-        shared = {key: self.options[key] for key in ("batch_size", "device")}
-        for specs, victims in alike.items():
-            evaluate_run(
-                folder, list(dict.fromkeys(victims)), defense=specs, **shared, progress=self.progress
-            )
+        for name, wanted in self.scorings().items():
+            alike.setdefault(tuple(wanted), []).append(self.cast.model(name))
+        device = choose_device(self.options["device"])
+        for specs, models in alike.items():
+            victims = list(dict.fromkeys(models))
+            defenses = check_scoring(folder, victims, specs, device)
+            with folder.locked():
+                scorer = Scorer(
+                    folder, device, self.options["batch_size"], self.progress, ALONE, self._scored
+                )
+                scorer.score(victims, defenses)
+        self._scored = Results.open(folder.path)
+        return self._scored
 
     def _cell(self, column: Column, runs: Sequence[Results], stood_in: bool) -> Cell:
         names, defenses = list(self.grid.victims_of(column)), self.defenses_of(column)
@@ -163,22 +181,7 @@ class Runner:
             return {"measured": None}
 
         def error(defense: str) -> dict[str, float]:
-            victims = [entries[loaded[name], defense] for name in counted]
-            wrong: Tensor = torch.tensor(
-                [
-                    [each.adversarial_prediction != each.label for each in results.rows(victim)]
-                    for results in runs
-                    for victim in victims
-                ]
-            )
-            shares = wrong.double().mean(0)
-            return dict(
-                zip(
-                    ("error", "low", "high"),
-                    (float(shares.mean()), *pooled_interval(shares, len(wrong))),
-                    strict=True,
-                )
-            )
+            return _error(runs, [entries[loaded[name], defense] for name in counted])
 
         return {
             "measured": error(defenses[0]),

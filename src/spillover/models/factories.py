@@ -1,0 +1,56 @@
+"""A model that the user's own code builds: `package.module:factory` or `file.py:factory`."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from spillover.core.errors import require, unknown
+from spillover.models.foreign import Function
+from spillover.models.hubs import Loaded
+
+
+def from_factory(spec: str) -> Loaded:
+    source, _, name = spec.rpartition(":")
+    if source.endswith(".py"):
+        require(Path(source).is_file(), f"The model file {source} does not exist.")
+        found = importlib.util.spec_from_file_location(f"_spillover_factory_{Path(source).stem}", source)
+        assert found and found.loader
+        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+        # As when it is run as a script, the file can import its neighbours.
+        if (folder := str(Path(source).resolve().parent)) not in sys.path:
+            sys.path.append(folder)
+        found.loader.exec_module(module)
+    else:
+        module = importlib.import_module(source)
+    if not hasattr(module, name):
+        raise unknown(
+            f"factory in {source}", name, (key for key, value in vars(module).items() if callable(value))
+        )
+    # A factory that leaves some weights random must still give the same model every time.
+    torch.default_generator.manual_seed(0)
+    found_model = getattr(module, name)
+    require(callable(found_model), f"'{spec}' must be a function; got {type(found_model).__name__}.")
+    is_model = isinstance(found_model, nn.Module) or (
+        _takes_images(found_model) and not isinstance(found_model, type)
+    )
+    network = found_model if is_model else found_model()
+    require(
+        callable(network), f"'{spec}' must return a torch module or a function; got {type(network).__name__}."
+    )
+    return network if isinstance(network, nn.Module) else Function(network, spec), {}
+
+
+def _takes_images(function: Callable[..., Any]) -> bool:
+    """As opposed to a factory, which needs no argument."""
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return False
