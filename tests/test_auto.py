@@ -11,6 +11,7 @@ import timm
 import tiny
 import torch
 import torch.nn.functional as F
+import transformers
 from helpers import CPU, network_of
 from hypothesis import given
 from hypothesis import strategies as st
@@ -104,11 +105,20 @@ def test_a_model_that_cannot_be_captured_still_runs_and_says_so(data, tmp_path):
     assert "got no edits" in (tmp_path / "run/report.html").read_text()
 
 
+def untrained(name):
+    if not name.startswith("hf:"):
+        return timm.create_model(name, num_classes=3)
+    config = transformers.AutoConfig.for_model("vit" if "vit" in name else "resnet")
+    return transformers.AutoModelForImageClassification.from_config(config)
+
+
 @pytest.mark.parametrize("tuning", auto.shipped(), ids=lambda tuning: tuning.surrogate.name)
 def test_a_shipped_recipe_has_its_command_and_serves_other_weights_of_its_architecture(tuning):
     name = tuning.surrogate.name
-    sighting = network_of(timm.create_model(name, num_classes=3), size=224).sighting
-    assert auto.recipe_for(sighting) == (tuning, f"shipped for {name}")
+    sighting = network_of(untrained(name), size=224).sighting
+    assert auto.recipe_for(sighting)[0].fingerprint == tuning.fingerprint
+    own = sighting._replace(weights_hash=tuning.surrogate.weights_hash)
+    assert auto.recipe_for(own) == (tuning, f"shipped for {name}")
     assert tuning.command.startswith(f"spillover tune nips-search --surrogate {name} ")
     assert set(tuning.edits.weights) <= {"*", *(site.name for site in sighting.sites.sites)}
 

@@ -47,7 +47,10 @@ def cached_file(weights_hash: str) -> Path:
 
 @cache
 def shipped() -> list[Tuning]:
-    return [Tuning.load(file) for file in sorted(SHIPPED.glob("*.json"))]
+    """The longest search first: that one serves other weights of its architecture."""
+    return sorted(
+        map(Tuning.load, sorted(SHIPPED.glob("*.json"))), key=lambda each: -each.search["evaluations"]
+    )
 
 
 def general_kind(model: Sighting) -> str:
