@@ -116,7 +116,10 @@ def untrained(name):
 def test_a_shipped_recipe_has_its_command_and_serves_other_weights_of_its_architecture(tuning):
     name = tuning.surrogate.name
     sighting = network_of(untrained(name), size=224).sighting
-    assert auto.recipe_for(sighting)[0].fingerprint == tuning.fingerprint
+    # The two ResNet-50s are one architecture, which the longer search serves.
+    serving = "resnet50.a1_in1k" if name == "hf:microsoft/resnet-50" else name
+    (expected,) = (each for each in auto.shipped() if each.surrogate.name == serving)
+    assert auto.recipe_for(sighting) == (expected, f"shipped for {serving}")
     own = sighting._replace(weights_hash=tuning.surrogate.weights_hash)
     assert auto.recipe_for(own) == (tuning, f"shipped for {name}")
     assert tuning.command.startswith(f"spillover tune nips-search --surrogate {name} ")
