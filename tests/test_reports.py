@@ -6,6 +6,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import tiny
@@ -15,8 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from skimage import metrics
+from timm.data import ImageNetInfo
 
 import spillover
+from spillover.data.imagenet import imagenet_names
 from spillover.data.run_folder import Prediction, RunFolder
 from spillover.evaluation.visibility import psnr, ssim
 from spillover.workflows.reporting.tables import markdown_table
@@ -90,6 +94,22 @@ def test_the_pages_command_repeats_the_job(job, data, command, tmp_path, monkeyp
     shown = re.search("<pre>(.*?)</pre>", (tmp_path / "first/report.html").read_text())[1]
     assert command(*shlex.split(html.unescape(shown))[1:])[0] == 0
     assert contents(tmp_path / "first/adversarial") == contents(tmp_path / "first-again/adversarial")
+
+
+def test_a_report_names_imagenets_classes_as_timm_does_without_importing_it(runs, tmp_path):
+    known = ImageNetInfo()
+    assert list(imagenet_names().items()) == list(
+        zip(known.label_names(), known.label_descriptions(), strict=True)
+    )
+
+    folder = RunFolder(runs[1])
+    folder.write_record(folder.read_record() | {"classes": 1000, "class_names": None})
+    script = (
+        "import sys, spillover; spillover.report(sys.argv[1], out=sys.argv[2]); assert 'timm' not "
+        "in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, folder.path, tmp_path / "page.html"], check=True)
+    assert "goldfish" in (tmp_path / "page.html").read_text()
 
 
 def test_psnr_and_ssim_are_scikit_images():

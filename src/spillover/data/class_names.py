@@ -9,8 +9,8 @@ from functools import cached_property
 from spillover.core.errors import Problems, SpilloverError, nearest, require, some
 from spillover.data.dataset import Dataset
 from spillover.data.folders import CLASS_FOLDERS
+from spillover.data.imagenet import IMAGENET_CLASSES, imagenet_names
 
-IMAGENET_CLASSES = 1000
 _MOST_EXPLAINED = 20
 
 
@@ -28,9 +28,7 @@ class Classes:
         if self.names:
             yield self.names
         if self.count == IMAGENET_CLASSES:
-            from timm.data import ImageNetInfo
-
-            yield from (ImageNetInfo().label_names(), ImageNetInfo().label_descriptions())
+            yield from (list(imagenet_names()), list(imagenet_names().values()))
 
     @cached_property
     def _tables(self) -> list[dict[str, set[int]]]:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from spillover.core.errors import SpilloverError, require, some
 from spillover.core.files import require_exists
-from spillover.data.class_names import IMAGENET_CLASSES, Classes, resolve
+from spillover.data.class_names import Classes, resolve
 from spillover.data.dataset import Dataset, Item
+from spillover.data.imagenet import IMAGENET_CLASSES
 from spillover.data.images import Framing
 from spillover.engine.predictor import Predictor
 from spillover.workflows.label_checks import check_range

@@ -11,8 +11,8 @@ from spillover.core.attack import Attack
 from spillover.core.errors import require
 from spillover.core.files import short_hash
 from spillover.core.progress import Progress
-from spillover.data.class_names import IMAGENET_CLASSES
 from spillover.data.dataset import Item
+from spillover.data.imagenet import IMAGENET_CLASSES
 from spillover.data.images import Framing
 from spillover.data.pipeline import in_batches, read_ahead
 from spillover.engine.craft import adapted

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from spillover.data.class_names import IMAGENET_CLASSES
+from spillover.data.imagenet import IMAGENET_CLASSES, imagenet_names
 from spillover.data.images import Framing
 from spillover.data.run_folder import Prediction, RunFolder, Sample
 from spillover.evaluation.visibility import psnr, ssim
@@ -78,9 +78,7 @@ class Results:
     def _class_names(self) -> Sequence[str]:
         if self.record.get("class_names") or self.record["classes"] != IMAGENET_CLASSES:
             return self.record.get("class_names") or ()
-        from timm.data import ImageNetInfo
-
-        return [name.partition(",")[0] for name in ImageNetInfo().label_descriptions()]
+        return [name.partition(",")[0] for name in imagenet_names().values()]
 
     def class_name(self, index: int) -> str:
         return self._class_names[index] if 0 <= index < len(self._class_names) else f"class {index}"
