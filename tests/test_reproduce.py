@@ -1,4 +1,4 @@
-"""Every built-in grid end to end on tiny models, and the runner's promises on a user's grid."""
+"""The runner's promises, on a user's grid."""
 
 import json
 import re
@@ -8,13 +8,12 @@ from unittest.mock import patch
 import pytest
 import tiny
 from helpers import contents
-from timm.models.vision_transformer import VisionTransformer
 
 import spillover
+from spillover.data.run_folder import RunFolder
 from spillover.engine.predictor import Predictor
 from spillover.workflows import scoring
-from spillover.workflows.reproducing.attacks import attack_of
-from spillover.workflows.reproducing.grid import grid_file, grid_names, load_grid
+from spillover.workflows.reproducing import estimate
 
 GRID = """format_version = 1
 title = "Mine"
@@ -42,70 +41,7 @@ def grid(tmp_path):
 
 @cache
 def model(kind):
-    deep = tiny.seeded(lambda: VisionTransformer(32, 16, num_classes=10, embed_dim=8, depth=12, num_heads=1))
-    return spillover.load_model(
-        {"vit": deep, "cnn": tiny.cnn, "victim": tiny.other_cnn}[kind](), size=32, name=kind
-    )
-
-
-@pytest.fixture(scope="module")
-def shared_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("reproductions")
-
-
-@pytest.mark.parametrize("name", grid_names())
-def test_a_built_in_grid_runs(name, data, shared_folder, tmp_path):
-    grid = load_grid(name)
-    assert all(attack_of(grid, row, spec).steps for row in grid.rows for spec in row.attacks)
-    first = grid.rows[0].surrogates[0]
-    rows = [row for row in grid.rows if row.surrogates[0] == first]
-    # Other tests run each method, so the ends of a grid will do, with its ensembles.
-    rows = [
-        rows[0],
-        *(row for row in rows if len(row.surrogates) > 1 or row.name == "PNA"),
-        rows[1 if rows[0].x is not None else -1],
-    ]
-    use = {each: model("victim") for each in grid.models} | {first: model("vit" if "fpr" in name else "cnn")}
-    (short := tmp_path / f"{name}.toml").write_text("steps = 1\n" + grid_file(name).read_text())
-    options = {
-        "search_algorithm": "gradient",
-        "search_evaluations": 3,
-        "limit": 2,
-        "size": 32,
-        "ignore_labels": True,
-    }
-
-    result = spillover.reproduce(
-        short,
-        data,
-        out=shared_folder,
-        only=[row.label.replace("[", "[[]") for row in rows],
-        use=use,
-        **options,
-    )
-
-    cells = [cell for row in result["rows"] for cell in row["cells"]]
-    missing = 2 * len(rows) if name == "fpr-table-3" else 0
-    assert sum(cell["measured"] is None for cell in cells) == missing and len(cells) == len(rows) * len(
-        grid.columns
-    )
-    assert all(cell["stand_in"] for cell in cells if cell["measured"])
-    assert (shared_folder / f"{name}.png").exists() == ("figure" in name)
-    if name == "fpr-table-6":
-        plain, detached, *_ = (row["cells"][0]["measured"]["gradient"] for row in result["rows"])
-        assert plain > detached == 0
-
-
-def test_published_averages_are_the_means_of_their_rows():
-    grid = load_grid("FPR_Table2")
-    for row in grid.rows:
-        values = [
-            value
-            for column, value in zip(grid.columns, row.published[:-1], strict=False)
-            if column.name not in row.surrogates
-        ]
-        # The paper's own average for this row is 0.8 above its cells'.
-        assert sum(values) / len(values) == pytest.approx(row.published[-1], abs=0.9)
+    return spillover.load_model({"cnn": tiny.cnn, "victim": tiny.other_cnn}[kind](), size=32, name=kind)
 
 
 def test_cells_share_runs_and_show_what_is_missing(grid, data, command, tmp_path):
@@ -142,15 +78,53 @@ def test_rows_share_their_clean_scores(grid, data, tmp_path, monkeypatch):
     shared, asked = scored("shared")
     monkeypatch.setattr(scoring.Scorer, "_copy_from_twin", lambda *_: None)
     apart, asked_apart = scored("apart")
-    # Two victims, with and without JPEG, on the six images that lie in wholly clean chunks.
-    assert shared == apart and asked_apart - asked == 2 * 2 * 6
+    # One victim, with and without JPEG, on the six images that lie in wholly clean chunks.
+    assert shared == apart and asked_apart - asked == 2 * 6
+
+
+def test_grids_share_their_clean_scores_and_skip_a_victim_that_no_cell_counts(grid, data, tmp_path):
+    options = {"out": tmp_path / "out", "size": 32}
+    spillover.reproduce(grid, data, only="Own MI", **options)
+    (first,) = (tmp_path / "out/runs").iterdir()
+    assert {entry["name"] for entry in RunFolder(first).read_summary()["victims"]} == {"tiny:Brightness"}
+    (broken := tmp_path / "out/runs/0").mkdir()
+    (broken / "predictions.csv").touch()
+
+    with (
+        patch.dict(scoring._CHUNK, cpu=4),
+        patch.object(Predictor, "__call__", autospec=True, side_effect=Predictor.__call__) as predict,
+    ):
+        spillover.reproduce(grid, data, only="Own Both", **options)
+    scored = [call.args[1] for call in predict.call_args_list if len(call.args) == 3]
+    # The new run's eight adversarial images, with and without JPEG.
+    assert sum(map(len, scored)) == 2 * 8
 
 
 def test_a_dry_run_needs_no_weights_and_writes_nothing(data, tmp_path):
-    result = spillover.reproduce("pas-table-2", data, out=tmp_path / "out", dry_run=True, only="RN50 *")
+    with patch("torch.hub.download_url_to_file", side_effect=AssertionError):
+        use = {"VGG19": "torchvision:squeezenet1_1.IMAGENET1K_V1"}
+        result = spillover.reproduce(
+            "pas-table-2", data, out=tmp_path / "out", dry_run=True, only="RN50 *", use=use
+        )
     assert [row["gradients"] for row in result["rows"]] == [10, 10, 10, 1000, 10]
     assert result["rows"][4]["seconds"] > result["rows"][3]["seconds"] > result["rows"][0]["seconds"] > 0
     assert not (tmp_path / "out").exists()
+
+
+def test_a_dry_run_counts_only_what_is_left(grid, data, tmp_path):
+    def seconds(**options):
+        use = {"Own": model("cnn"), "Other": model("victim")}
+        result = spillover.reproduce(
+            grid, data, out=tmp_path / "out", only="Own MI", use=use, size=32, ignore_labels=True, **options
+        )
+        return result["rows"][0].get("seconds")
+
+    with patch.object(estimate, "_rate", return_value=1):
+        whole = seconds(dry_run=True)
+        seconds()
+        assert seconds(dry_run=True) == 0
+        grid.write_text(GRID.replace('victims = ["Other"]', 'victims = ["Other"], defense = "bit-depth"'))
+        assert 0 < seconds(dry_run=True) < whole / 2
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def _from_checkpoint(name: str, path: Path) -> nn.Module:
     return network
 
 
-def from_torchvision(spec: str) -> Loaded:
+def from_torchvision(spec: str, pretrained: bool = True) -> Loaded:
     from torchvision import models
 
     name, _, tag = spec.removeprefix("torchvision:").partition(".")
@@ -80,7 +80,7 @@ def from_torchvision(spec: str) -> Loaded:
         "weights": str(weights),
         "class_names": weights.meta["categories"],
     }
-    return models.get_model(name, weights=weights, progress=False), settings
+    return models.get_model(name, weights=weights if pretrained else None, progress=False), settings
 
 
 def from_hugging_face(spec: str, needs_head: bool = True) -> Loaded:

@@ -67,10 +67,11 @@ def load_backbone(model: ModelLike) -> Classifier:
 
 
 def load_unweighted(model: ModelLike) -> Classifier:
-    """Enough to count operations with: a timm name downloads nothing."""
-    if not (isinstance(model, str) and re.fullmatch(r"\w+(\.(?!onnx|pt2)\w+)?", model)):
+    """Enough to count operations with: a timm or torchvision name downloads nothing."""
+    if not (isinstance(model, str) and re.fullmatch(r"(torchvision:)?\w+(\.(?!onnx|pt2)\w+)?", model)):
         return load_model(model)
-    network, settings = from_timm(model, pretrained=False)
+    with torch.random.fork_rng(devices=[]):
+        network, settings = (from_torchvision if ":" in model else from_timm)(model, pretrained=False)
     return Classifier(network, name=model, **settings)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from spillover.core.errors import Problems, require
 from spillover.core.progress import SILENT, Progress
-from spillover.core.team import joined
+from spillover.core.team import ALONE, Team, joined
 from spillover.data.run_folder import RunFolder
 from spillover.evaluation import defenses
 from spillover.evaluation.defenses import Defense
@@ -34,13 +34,26 @@ def evaluate_run(
     Scores that the run already holds are kept.
     """
     with joined(distributed) as team:
-        folder, where = RunFolder(run), choose_device(device, local_rank=team.local_rank)
-        loaded = check_scoring(folder, victim, defense, where)
-        with folder.locked(team):
-            return Scorer(folder, where, batch_size, progress, team).score(as_list(victim), loaded)
+        where = choose_device(device, local_rank=team.local_rank)
+        return score_run(RunFolder(run), victim, defense, where, batch_size, progress, team)
 
 
-def check_scoring(folder: RunFolder, victims: Models, specs: Defenses, device: torch.device) -> list[Defense]:
+def score_run(
+    folder: RunFolder,
+    victims: Models,
+    specs: Defenses,
+    device: torch.device,
+    batch_size: int | None,
+    progress: Progress,
+    team: Team = ALONE,
+    twins: Sequence[RunFolder] = (),
+) -> Summary:
+    loaded = _checked(folder, victims, specs, device)
+    with folder.locked(team):
+        return Scorer(folder, device, batch_size, progress, team, twins).score(as_list(victims), loaded)
+
+
+def _checked(folder: RunFolder, victims: Models, specs: Defenses, device: torch.device) -> list[Defense]:
     """Raise every problem together, or return the defences."""
     record, problems = None, Problems()
     with problems:

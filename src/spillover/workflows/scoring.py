@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from spillover.core.errors import require
+from spillover.core.errors import SpilloverError, require
 from spillover.core.progress import Progress
 from spillover.core.team import Team
 from spillover.data.images import Framing
@@ -51,7 +52,7 @@ def require_same_answers(
 class Scorer:
     """Adds victims to a finished run, whose lock the team holds.
 
-    `twin` is another run. If it has the same clean images, its answers for them are not asked for again.
+    `twins` are other finished runs. Answers that one holds for the same clean images are not asked for again.
     """
 
     folder: RunFolder
@@ -59,7 +60,7 @@ class Scorer:
     batch_size: int | None
     progress: Progress
     team: Team
-    twin: Results | None = None
+    twins: Sequence[RunFolder] = ()
 
     def __post_init__(self) -> None:
         folder = self.folder
@@ -135,14 +136,17 @@ class Scorer:
         return bool(alike)
 
     def _copy_from_twin(self, entry: dict[str, Any]) -> None:
-        twin = self.twin
-        if twin is None or any(twin.record[key] != self.record[key] for key in ("data", "seed")):
-            return
-        if any(entry.items() <= victim.items() for victim in twin.summary["victims"]):
-            answers = [row.clean_prediction for row in twin.rows(entry)]
-            for rows in self._chunks:
-                if rows[-1] < len(answers):
-                    self.folder.chunks(entry).write(rows, [answers[row] for row in rows])
+        twin = next((each for each in self.twins if self._can_copy(each, entry)), None)
+        answers = [row.clean_prediction for row in Results.open(twin.path).rows(entry)] if twin else []
+        for rows in self._chunks:
+            if rows[-1] < len(answers):
+                self.folder.chunks(entry).write(rows, [answers[row] for row in rows])
+
+    def _can_copy(self, twin: RunFolder, entry: dict[str, Any]) -> bool:
+        with suppress(SpilloverError):
+            has_victim = any(entry.items() <= victim.items() for victim in twin.read_summary()["victims"])
+            return has_victim and all(twin.read_record()[key] == self.record[key] for key in ("data", "seed"))
+        return False
 
     def _predict(self, predict: Predictor, defense: Defense | None, entry: dict[str, Any]) -> list[int]:
         """For every clean image, then for every adversarial one."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from spillover.core.errors import SpilloverError, unknown
 from spillover.models.classifier import Classifier
 from spillover.models.loaders import ModelLike
-from spillover.workflows.reproducing.grid import Grid
+from spillover.workflows.reproducing.grid import Column, Grid, Row
 
 
 @dataclass
@@ -59,3 +59,23 @@ class Cast:
             self.missing[name] = "it needs a checkpoint."
             return None
         return spec
+
+    def defenses_of(self, column: Column) -> list[str]:
+        """Lossless, and then as the paper's code saved its images, if it lost anything. Empty if missing."""
+        spec = self.defense(column.defense)
+        saved = ["+".join(filter(None, (self.grid.saved_as, spec)))] if self.grid.saved_as else []
+        return [] if spec is None else [spec, *saved]
+
+    def victims_of(self, row: Row, column: Column) -> dict[str, Classifier]:
+        """The cell's victims that are there."""
+        names = self.grid.victims_of(row, column) if self.defenses_of(column) else ()
+        return {name: model for name in names if (model := self.model(name))}
+
+    def scorings(self, row: Row) -> dict[Classifier, tuple[str, ...]]:
+        """Each victim that the row needs, with the defences that it is wanted behind."""
+        wanted: dict[Classifier, tuple[str, ...]] = {}
+        for column in self.grid.columns:
+            for model in self.victims_of(row, column).values():
+                specs = filter(None, (*wanted.get(model, ()), *self.defenses_of(column)))
+                wanted[model] = tuple(dict.fromkeys(specs))
+        return wanted

@@ -1,13 +1,17 @@
 """What a grid would cost, without running it."""
 
 import time
-from pathlib import Path
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from spillover.data.run_folder import RunFolder
 from spillover.engine.loop import passes_per_member
+from spillover.evaluation.defenses import defense
 from spillover.graph.hardware import choose_device
+from spillover.models.classifier import Classifier
 from spillover.searching.search import ALGORITHMS
 from spillover.workflows.inputs import DEFAULT_SIZE
 from spillover.workflows.reproducing.attacks import attack_of, needs_search
@@ -16,41 +20,67 @@ from spillover.workflows.reproducing.runner import Runner
 
 # A whole network reaches about this share of the rate of one large product.
 _EFFICIENCY, _SIDE = 0.75, 1024
+# Forward passes that cost as much as a gradient, and as one evaluation of a search.
+_GRADIENT, _SEARCH = 2, {"gradient": 4, "tpe": 1.5, "random": 1.5}
 
 
 def estimate(runner: Runner, rows: list[Row]) -> list[dict[str, Any]]:
     """Work that is finished, or that an earlier row will do, costs nothing."""
-    rate, counted, plans = _rate(choose_device(runner.options["device"])), set[Path](), []
-
-    def flops(name: str) -> int:
-        model = runner.cast.model(name)
-        return model.profile(torch.empty(0, 3, *model.size or DEFAULT_SIZE)).flops if model else 0
-
-    def is_new(file: Path) -> bool:
-        new = not file.exists() and file not in counted
-        counted.add(file)
-        return new
-
-    scoring = sum((1 + len(defenses)) * flops(name) for name, defenses in runner.scorings().items())
-    # The clean images are scored for the first run alone.
-    clean_scoring = scoring
+    rate, ledger, plans = _rate(choose_device(runner.options["device"])), _Ledger(runner), []
     for row in rows:
-        names, images, work, gradients = runner.needed(row), runner.images_of(row), 0.0, 0.0
-        is_possible = all(list(map(runner.cast.model, names)))
-        for spec in row.attacks:
-            passes = passes_per_member(attack_of(runner.grid, row, spec), len(row.surrogates), 3)
-            gradients += passes * len(row.surrogates)
-            if is_possible and is_new(runner.run_folder(row, spec) / "predictions.csv"):
-                work += images * (2 * passes * sum(map(flops, row.surrogates)) + scoring + clean_scoring)
-                clean_scoring = 0
-        if is_possible and needs_search(row) and is_new(runner.path_file(row)):
-            search = runner.search_of(row)
-            evaluations = search.evaluations or ALGORITHMS[search.algorithm].default_evaluations
-            work += evaluations * (4 if search.algorithm == "gradient" else 1.5) * sum(map(flops, names))
-        plans.append(
-            {"images": images, "gradients": round(gradients), "seconds": work / rate if is_possible else None}
-        )
+        is_possible = all(list(map(runner.cast.model, runner.needed(row))))
+        gradients = sum(_passes(runner, row, spec) for spec in row.attacks) * len(row.surrogates)
+        seconds = ledger.new_flops(row) / rate if is_possible else None
+        plans.append({"images": runner.images_of(row), "gradients": round(gradients), "seconds": seconds})
     return plans
+
+
+@dataclass
+class _Ledger:
+    runner: Runner
+    _counted: set[Hashable] = field(default_factory=set)
+
+    def new_flops(self, row: Row) -> float:
+        runner, per_image = self.runner, 0.0
+        for spec in row.attacks:
+            folder = RunFolder(runner.run_folder(row, spec))
+            if self._is_new(folder.path) and not folder.has("summary.json"):
+                per_image += _GRADIENT * _passes(runner, row, spec) * self._forward(row.surrogates)
+            per_image += self._scoring(row, folder)
+        return runner.images_of(row) * per_image + self._search(row)
+
+    def _is_new(self, *work: Hashable) -> bool:
+        is_new = work not in self._counted
+        self._counted.add(work)
+        return is_new
+
+    def _forward(self, names: Sequence[str]) -> int:
+        return sum(_flops(model) for name in names if (model := self.runner.cast.model(name)))
+
+    def _scoring(self, row: Row, folder: RunFolder) -> int:
+        """The clean images are scored for the first run alone."""
+        entries = folder.read_summary()["victims"] if folder.has("summary.json") else ()
+        held, flops = {(entry["name"], entry["defense"]) for entry in entries}, 0
+        for model, specs in self.runner.cast.scorings(row).items():
+            for name in (None, *(defense(spec).name for spec in specs)):
+                sets = sum(self._is_new(of, model.name, name) for of in (folder.path, "clean"))
+                flops += 0 if (model.name, name) in held else sets * _flops(model)
+        return flops
+
+    def _search(self, row: Row) -> float:
+        if not needs_search(row) or (file := self.runner.path_file(row)).exists() or not self._is_new(file):
+            return 0
+        search = self.runner.search_of(row)
+        evaluations = search.evaluations or ALGORITHMS[search.algorithm].default_evaluations
+        return evaluations * _SEARCH[search.algorithm] * self._forward(self.runner.needed(row))
+
+
+def _passes(runner: Runner, row: Row, spec: str) -> float:
+    return passes_per_member(attack_of(runner.grid, row, spec), len(row.surrogates), 3)
+
+
+def _flops(model: Classifier) -> int:
+    return model.profile(torch.empty(0, 3, *model.size or DEFAULT_SIZE)).flops
 
 
 def _rate(device: torch.device) -> float:

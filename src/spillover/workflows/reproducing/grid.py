@@ -1,7 +1,6 @@
 """The grid file: a protocol, named models, rows of attacks and columns of victims."""
 
 import tomllib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -92,8 +91,15 @@ class Grid(_Strict):
     def search_of(self, row: Row) -> Search:
         return Search(**self.search.model_dump() | row.search)
 
-    def victims_of(self, column: Column) -> Iterator[str]:
-        return (name for entry in column.victims for name in self.groups.get(entry, [entry]))
+    def names_in(self, column: Column) -> list[str]:
+        return [name for entry in column.victims for name in self.groups.get(entry, [entry])]
+
+    def counts_surrogates(self, column: Column) -> bool:
+        return column.white_box or len(self.names_in(column)) == 1
+
+    def victims_of(self, row: Row, column: Column) -> list[str]:
+        left_out = () if self.counts_surrogates(column) else row.surrogates
+        return [name for name in self.names_in(column) if name not in left_out]
 
 
 def grid_names() -> list[str]:

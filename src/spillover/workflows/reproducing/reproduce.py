@@ -56,7 +56,7 @@ def reproduce(
     """Run a paper's table or figure, or a grid file, in fp32, and return what is saved as NAME.json.
 
     The same call again resumes, and grids that share `out` share their adversarial images. `only` picks rows
-    by patterns such as "ViT-B *". A dry run loads no timm weights, and writes nothing.
+    by patterns such as "ViT-B *". A dry run loads no timm or torchvision weights, and writes nothing.
     """
     grid, folder = load_grid(name), Path(out)
     rows = _chosen(grid, [only] if isinstance(only, str) else only)
@@ -147,11 +147,12 @@ def _check(runner: Runner, rows: Sequence[Row]) -> None:
             if search.algorithm not in ALGORITHMS:
                 raise unknown("algorithm", search.algorithm, ALGORITHMS)
     for column in runner.grid.columns:
-        for spec in filter(None, runner.defenses_of(column)):
+        for spec in filter(None, runner.cast.defenses_of(column)):
             with problems:
                 defense(spec)
     problems.raise_any()
-    runner.scorings()
+    for row in rows:
+        runner.cast.scorings(row)
 
 
 def _beside_published(row: Row, cells: list[dict[str, Any]]) -> list[dict[str, Any]]:

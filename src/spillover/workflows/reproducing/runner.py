@@ -7,43 +7,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from spillover.core.attack import Attack
 from spillover.core.files import write_json
 from spillover.core.progress import Progress
-from spillover.core.team import ALONE
 from spillover.data.dataset import Dataset
 from spillover.data.images import Framing
 from spillover.data.run_folder import RunFolder
-from spillover.evaluation.statistics import pooled_interval
 from spillover.graph.hardware import choose_device
 from spillover.models.classifier import Classifier
 from spillover.parts.path import BackwardPath
-from spillover.workflows.evaluate import check_scoring
-from spillover.workflows.reporting.results import Results, Victim
+from spillover.workflows.evaluate import score_run
+from spillover.workflows.reporting.results import Results
 from spillover.workflows.reproducing.attacks import attack_of, attention_gradient, needs_search
 from spillover.workflows.reproducing.cast import Cast
+from spillover.workflows.reproducing.cells import Cell, error_cell
 from spillover.workflows.reproducing.grid import Column, Grid, Row, Search
 from spillover.workflows.run import run
-from spillover.workflows.scoring import Scorer
 from spillover.workflows.search import search
 
-Cell = dict[str, Any]
 _GAUGED_IMAGES = 100
 
 
 def _key(*settings: object) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _error(runs: Sequence[Results], victims: Sequence[Victim]) -> dict[str, float]:
-    """The mean over the runs and victims, with the images as the interval's units."""
-    scorings = [results.rows(victim) for results in runs for victim in victims]
-    wrong = torch.tensor([[row.adversarial_prediction != row.label for row in rows] for rows in scorings])
-    shares = wrong.double().mean(0)
-    low, high = pooled_interval(shares, len(wrong))
-    return {"error": float(shares.mean()), "low": low, "high": high}
 
 
 @dataclass
@@ -58,7 +44,6 @@ class Runner:
     out: Path
     options: dict[str, Any]
     progress: Progress
-    _scored: Results | None = None
 
     def search_of(self, row: Row) -> Search:
         return self.grid.search_of(row).model_copy(update=self.search_changes)
@@ -112,12 +97,12 @@ class Runner:
                 **self.options,
                 progress=self.progress,
             )
-            runs.append((attack, self._score(RunFolder(folder))))
+            runs.append((attack, self._score(row, RunFolder(folder))))
         stood_in = any(name in self.cast.stand_ins for name in self.needed(row))
         return [
             self._gauge(column, surrogates, runs) | {"stand_in": stood_in}
             if column.attention_blocks
-            else self._cell(column, [results for _, results in runs], stood_in)
+            else error_cell(self.cast, row, column, [results for _, results in runs], stood_in)
             for column in self.grid.columns
         ]
 
@@ -137,60 +122,15 @@ class Runner:
             progress=self.progress,
         )
 
-    def defenses_of(self, column: Column) -> list[str]:
-        """Lossless, and then as the paper's code saved its images, if it lost anything. Empty if missing."""
-        spec = self.cast.defense(column.defense)
-        saved = ["+".join(filter(None, (self.grid.saved_as, spec)))] if self.grid.saved_as else []
-        return [] if spec is None else [spec, *saved]
-
-    def scorings(self) -> dict[str, list[str]]:
-        """Each victim that is there, with the defences that it is wanted behind."""
-        wanted: dict[str, list[str]] = {}
-        for column in self.grid.columns:
-            for name in self.grid.victims_of(column) if self.defenses_of(column) else ():
-                if self.cast.model(name):
-                    wanted[name] = list(
-                        dict.fromkeys(filter(None, [*wanted.get(name, ()), *self.defenses_of(column)]))
-                    )
-        return wanted
-
-    def _score(self, folder: RunFolder) -> Results:
-        alike: dict[tuple[str, ...], list[Any]] = {}
-        for name, wanted in self.scorings().items():
-            alike.setdefault(tuple(wanted), []).append(self.cast.model(name))
-        device = choose_device(self.options["device"])
-        for specs, models in alike.items():
-            victims = list(dict.fromkeys(models))
-            defenses = check_scoring(folder, victims, specs, device)
-            with folder.locked():
-                scorer = Scorer(
-                    folder, device, self.options["batch_size"], self.progress, ALONE, self._scored
-                )
-                scorer.score(victims, defenses)
-        self._scored = Results.open(folder.path)
-        return self._scored
-
-    def _cell(self, column: Column, runs: Sequence[Results], stood_in: bool) -> Cell:
-        names, defenses = list(self.grid.victims_of(column)), self.defenses_of(column)
-        loaded = {name: model.name for name in names if defenses and (model := self.cast.model(name))}
-        entries = {(each["name"], each["defense"] or ""): each for each in runs[0].summary["victims"]}
-        own = [name for name, model in loaded.items() if entries[model, ""]["role"] == "surrogate"]
-        left_out = own if len(names) > 1 and not column.white_box else []
-        counted = [name for name in loaded if name not in left_out]
-        if not counted:
-            return {"measured": None}
-
-        def error(defense: str) -> dict[str, float]:
-            return _error(runs, [entries[loaded[name], defense] for name in counted])
-
-        return {
-            "measured": error(defenses[0]),
-            "as_saved": error(defenses[1]) if defenses[1:] else None,
-            "images": len(runs[0].samples),
-            "victims": [len(counted), len(names) - len(left_out)],
-            "white_box": bool(own) and len(names) == 1,
-            "stand_in": stood_in or any(name in self.cast.stand_ins for name in counted),
-        }
+    def _score(self, row: Row, folder: RunFolder) -> Results:
+        alike: dict[tuple[str, ...], list[Classifier]] = {}
+        for model, specs in self.cast.scorings(row).items():
+            alike.setdefault(specs, []).append(model)
+        device, batch_size = choose_device(self.options["device"]), self.options["batch_size"]
+        twins = [RunFolder(file.parent) for file in sorted(self.out.glob("runs/*/predictions.csv"))]
+        for specs, victims in alike.items():
+            score_run(folder, victims, specs, device, batch_size, self.progress, twins=twins)
+        return Results.open(folder.path)
 
     def _gauge(
         self, column: Column, surrogates: Sequence[Classifier], runs: Sequence[tuple[Attack, Results]]
