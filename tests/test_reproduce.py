@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -10,11 +11,13 @@ import tiny
 from helpers import contents
 
 import spillover
+from spillover import BackwardPath
 from spillover.data.run_folder import RunFolder
 from spillover.engine.predictor import Predictor
 from spillover.workflows import scoring
-from spillover.workflows.reproducing import estimate
+from spillover.workflows.reproducing import estimate, runner
 
+FORMATS = Path(__file__).parent / "formats"
 GRID = """format_version = 1
 title = "Mine"
 saved_as = "jpeg"
@@ -56,7 +59,9 @@ def test_cells_share_runs_and_show_what_is_missing(grid, data, command, tmp_path
     )
     mi, both, secret = json.loads((tmp_path / "out/mine.json").read_text())["rows"]
     assert both["cells"][0]["measured"]["error"] == 0.5 and secret["cells"][0]["measured"] is None
-    runs = list((tmp_path / "out/runs").iterdir())
+    assert mi["runs"] == both["runs"][:1] and not secret["runs"]
+    runs = [tmp_path / "out" / name for name in both["runs"]]
+    assert set(runs) == set((tmp_path / "out/runs").iterdir())
     assert len(runs) == 2 and json.loads((runs[0] / "run.json").read_text())["precision"] == "fp32"
 
     stamps = [file.stat().st_mtime_ns for file in runs[0].glob("adversarial/*")]
@@ -98,6 +103,19 @@ def test_grids_share_their_clean_scores_and_skip_a_victim_that_no_cell_counts(gr
     scored = [call.args[1] for call in predict.call_args_list if len(call.args) == 3]
     # The new run's eight adversarial images, with and without JPEG.
     assert sum(map(len, scored)) == 2 * 8
+
+
+def test_a_cell_that_counts_the_paths_validator_says_so(grid, data, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "search", lambda *_, **__: BackwardPath.load(FORMATS / "path-1.json"))
+    grid.write_text(
+        """format_version = 1
+        title = "Searched"
+        search = { validators = ["tiny:other_cnn"] }
+        columns = [{ name = "Seen", victims = ["tiny:other_cnn"] }, { name = "New", victims = ["tiny:vit"] }]
+        rows = [{ surrogates = ["tiny:cnn"], name = "PAS", attacks = ["pas"] }]"""
+    )
+    printed = command("reproduce", grid, data / "images", "--out", tmp_path / "out", "--size", 32)[1]
+    assert re.search(r"Seen .*includes its validator", printed) and printed.count("its validator") == 1
 
 
 def test_a_dry_run_needs_no_weights_and_writes_nothing(data, tmp_path):

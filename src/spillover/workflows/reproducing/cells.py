@@ -16,8 +16,9 @@ Cell = dict[str, Any]
 def error_cell(cast: Cast, row: Row, column: Column, runs: Sequence[Results], stood_in: bool) -> Cell:
     grid, defenses, loaded = cast.grid, cast.defenses_of(column), cast.victims_of(row, column)
     entries = {(each["name"], each["defense"] or ""): each for each in runs[0].summary["victims"]}
-    # A stand-in can have the surrogate's weights under another name.
-    own = [name for name, model in loaded.items() if entries[model.name, ""]["role"] == "surrogate"]
+    # Roles follow the weights, which a stand-in can share under another name.
+    roles = {name: entries[model.name, ""]["role"] for name, model in loaded.items()}
+    own = [name for name, role in roles.items() if role == "surrogate"]
     left_out = [] if grid.counts_surrogates(column) else own
     counted = [name for name in loaded if name not in left_out]
     if not counted:
@@ -32,6 +33,7 @@ def error_cell(cast: Cast, row: Row, column: Column, runs: Sequence[Results], st
         "images": len(runs[0].samples),
         "victims": [len(counted), len(grid.victims_of(row, column)) - len(left_out)],
         "white_box": bool(own) and len(grid.names_in(column)) == 1,
+        "holds_validator": "validator" in roles.values(),
         "stand_in": stood_in or any(name in cast.stand_ins for name in counted),
     }
 

@@ -44,6 +44,7 @@ def _marks(cell: dict[str, Any]) -> str:
         f"{counted} of {wanted} victims": counted < wanted,
         "stand-in": cell.get("stand_in"),
         "white-box": cell.get("white_box"),
+        "includes its validator": cell.get("holds_validator"),
     }
     return ", ".join(mark for mark, applies in marks.items() if applies)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatch
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,7 @@ def reproduce(
         filled = estimate(runner, rows)
     else:
         write_text(folder / _MARKER, "")
-        filled = [{"cells": _beside_published(row, runner.cells(row))} for row in rows]
+        filled = [_measured(runner, row) for row in rows]
     result = {
         "format_version": FORMAT_VERSION,
         "title": grid.title,
@@ -155,12 +156,16 @@ def _check(runner: Runner, rows: Sequence[Row]) -> None:
         runner.cast.scorings(row)
 
 
-def _beside_published(row: Row, cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    values = row.published or [math.nan] * len(cells)
-    return [
+def _measured(runner: Runner, row: Row) -> dict[str, Any]:
+    cells = [
         {"published": None if math.isnan(value) else value, **cell}
-        for value, cell in zip(values, cells, strict=True)
+        for value, cell in zip(row.published or repeat(math.nan), runner.cells(row), strict=False)
     ]
+    folders = [runner.run_folder(row, spec) for spec in row.attacks]
+    return {
+        "cells": cells,
+        "runs": [folder.relative_to(runner.out).as_posix() for folder in folders if folder.exists()],
+    }
 
 
 def _notes(runner: Runner, rows: Sequence[Row], dry_run: bool) -> list[str]:
