@@ -304,9 +304,10 @@ def test_ranks_share_a_search(algorithm, job, command, tmp_path):
         24 if algorithm == "gradient" else 240,
     )
     processes = ranks(*search, "--out", tmp_path / "two.json")
-    assert [(process.communicate(timeout=200)[1], process.returncode) for process in processes] == [
-        ("", 0)
-    ] * 2
+    leader, other = (process.communicate(timeout=200)[1] for process in processes)
+    assert [process.returncode for process in processes] == [0, 0] and other == ""
+    # A slow machine gives the leader time to print its progress.
+    assert all(line.startswith("Searching") for line in leader.splitlines())
 
     shared = BackwardPath.load(tmp_path / "two.json")
     assert len(shared.result["history"]) > 1 and not list(tmp_path.glob("two.json.*"))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
@@ -105,8 +106,13 @@ def test_grids_share_their_clean_scores_and_skip_a_victim_that_no_cell_counts(gr
     assert sum(map(len, scored)) == 2 * 8
 
 
-def test_a_cell_that_counts_the_paths_validator_says_so(grid, data, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "search", lambda *_, **__: BackwardPath.load(FORMATS / "path-1.json"))
+def test_a_searched_row_says_if_it_counts_its_validator_or_found_nothing(
+    grid, data, command, tmp_path, monkeypatch
+):
+    def printed(path, out):
+        monkeypatch.setattr(runner, "search", lambda *_, **__: path)
+        return command("reproduce", grid, data / "images", "--out", tmp_path / out, "--size", 32)[1]
+
     grid.write_text(
         """format_version = 1
         title = "Searched"
@@ -114,8 +120,10 @@ def test_a_cell_that_counts_the_paths_validator_says_so(grid, data, command, tmp
         columns = [{ name = "Seen", victims = ["tiny:other_cnn"] }, { name = "New", victims = ["tiny:vit"] }]
         rows = [{ surrogates = ["tiny:cnn"], name = "PAS", attacks = ["pas"] }]"""
     )
-    printed = command("reproduce", grid, data / "images", "--out", tmp_path / "out", "--size", 32)[1]
-    assert re.search(r"Seen .*includes its validator", printed) and printed.count("its validator") == 1
+    path = BackwardPath.load(FORMATS / "path-1.json")
+    found = printed(path, "found")
+    assert re.search(r"Seen .*includes its validator", found) and found.count("its validator") == 1
+    assert "no better path" in printed(replace(path, weights={}), "empty") and "no better path" not in found
 
 
 def test_a_dry_run_needs_no_weights_and_writes_nothing(data, tmp_path):

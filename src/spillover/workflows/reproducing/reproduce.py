@@ -180,6 +180,10 @@ def _notes(runner: Runner, rows: Sequence[Row], dry_run: bool) -> list[str]:
         )
         if grid.saved_as:
             notes.append(f"As published, the images are first saved through {grid.saved_as}.")
+    notes += [
+        f"The search for {label} found no better path, so that row attacks the unchanged model."
+        for label in runner.found_nothing
+    ]
     if not runner.data.labels_from:
         notes.append("The images are model-labelled.")
     if runner.search_changes and any(map(needs_search, rows)):

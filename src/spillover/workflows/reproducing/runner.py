@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ class Runner:
     out: Path
     options: dict[str, Any]
     progress: Progress
+    found_nothing: list[str] = field(default_factory=list)
 
     def search_of(self, row: Row) -> Search:
         return self.grid.search_of(row).model_copy(update=self.search_changes)
@@ -84,6 +85,8 @@ class Runner:
             return [{"measured": None} for _ in self.grid.columns]
         surrogates, validators = present[: len(row.surrogates)], present[len(row.surrogates) :]
         path = self._path(row, surrogates[0], validators) if needs_search(row) else None
+        if path and not path.weights:
+            self.found_nothing.append(row.label)
         runs = []
         for spec in row.attacks:
             attack, folder = attack_of(self.grid, row, spec, path), self.run_folder(row, spec)
