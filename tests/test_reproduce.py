@@ -17,6 +17,7 @@ from spillover.data.run_folder import RunFolder
 from spillover.engine.predictor import Predictor
 from spillover.workflows import scoring
 from spillover.workflows.reproducing import estimate, runner
+from spillover.workflows.reproducing.grid import load_grid
 
 FORMATS = Path(__file__).parent / "formats"
 GRID = """format_version = 1
@@ -124,6 +125,32 @@ def test_a_searched_row_says_if_it_counts_its_validator_or_found_nothing(
     found = printed(path, "found")
     assert re.search(r"Seen .*includes its validator", found) and found.count("its validator") == 1
     assert "no better path" in printed(replace(path, weights={}), "empty") and "no better path" not in found
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "evaluations", "expected"),
+    [
+        ("pas-table-4", "RN50 PAS", None, ("gradient", None)),
+        ("pas-table-4", "RN50 Random", None, ("random", 600)),
+        ("pas-figure-7", "RN50 Short search 25", None, ("gradient", 75)),
+        ("pas-figure-7", "RN50 Short search 25", 240, ("gradient", 30)),
+    ],
+)
+def test_a_cheaper_search_keeps_what_sets_a_row_apart(name, row, evaluations, expected, data, tmp_path):
+    with (
+        patch.object(runner, "search", side_effect=InterruptedError) as search,
+        pytest.raises(InterruptedError),
+    ):
+        spillover.reproduce(
+            name,
+            data,
+            out=tmp_path / "out",
+            only=row,
+            use=dict.fromkeys(load_grid(name).models, model("cnn")),
+            search_algorithm="gradient",
+            search_evaluations=evaluations,
+        )
+    assert (search.call_args.kwargs["algorithm"], search.call_args.kwargs["evaluations"]) == expected
 
 
 def test_a_dry_run_needs_no_weights_and_writes_nothing(data, tmp_path):

@@ -28,9 +28,9 @@ def reproduce(
         Option(metavar="DATA", help="Images to search paths on.", show_default="the last of DATA"),
     ] = None,
     search_algorithm: Annotated[
-        str | None, Option(metavar="gradient|tpe|random", help="For every search.")
+        str | None, Option(metavar="gradient|tpe|random", help="In place of the grid's.")
     ] = None,
-    search_evaluations: Annotated[int | None, Option(help="For every search.")] = None,
+    search_evaluations: Annotated[int | None, Option(help="In place of the grid's.")] = None,
     seed: o.Seed = 0,
     limit: o.Limit = None,
     size: o.Size = None,

@@ -77,7 +77,13 @@ def reproduce(
         whole, apart = _split(whole)
     changes = {"algorithm": search_algorithm, "evaluations": search_evaluations}
     changes = {key: value for key, value in changes.items() if value is not None}
-    if search_algorithm:
+    require(
+        search_evaluations is None or search_evaluations > 0,
+        f"A search needs at least one evaluation; got {search_evaluations}.",
+    )
+    if search_algorithm is not None:
+        if search_algorithm not in ALGORITHMS:
+            raise unknown("algorithm", search_algorithm, ALGORITHMS)
         changes.setdefault("evaluations", None)
     cast = Cast(grid, use or {}, stand_ins, load_unweighted if dry_run else load_model)
     options = {

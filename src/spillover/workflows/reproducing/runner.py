@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from spillover.data.run_folder import RunFolder
 from spillover.graph.hardware import choose_device
 from spillover.models.classifier import Classifier
 from spillover.parts.path import BackwardPath
+from spillover.searching.search import ALGORITHMS
 from spillover.workflows.evaluate import score_run
 from spillover.workflows.reporting.results import Results
 from spillover.workflows.reproducing.attacks import attack_of, attention_gradient, needs_search
@@ -34,7 +36,7 @@ def _key(*settings: object) -> str:
 
 @dataclass
 class Runner:
-    """`search_changes` override every search's settings. `options` go to every run and search."""
+    """`search_changes` override the grid's search. `options` go to every run and search."""
 
     grid: Grid
     cast: Cast
@@ -47,7 +49,15 @@ class Runner:
     found_nothing: list[str] = field(default_factory=list)
 
     def search_of(self, row: Row) -> Search:
-        return self.grid.search_of(row).model_copy(update=self.search_changes)
+        """A row keeps what sets its search apart: its own algorithm, and its share of the evaluations."""
+        own, usual, changes = self.grid.search_of(row), self.grid.search, dict(self.search_changes)
+        if changes and (own.algorithm, own.evaluations) != (usual.algorithm, usual.evaluations):
+            budget = changes["evaluations"] or ALGORITHMS[changes["algorithm"]].default_evaluations
+            share = own.evaluations / usual.evaluations if own.evaluations and usual.evaluations else 1
+            changes["evaluations"] = math.ceil(budget * share)
+            if own.algorithm != usual.algorithm:
+                changes["algorithm"] = own.algorithm
+        return own.model_copy(update=changes)
 
     def needed(self, row: Row) -> list[str]:
         return [*row.surrogates, *(self.search_of(row).validators if needs_search(row) else ())]
