@@ -43,8 +43,8 @@ class _Bars(Progress):
             and not task.finished
             and (task.elapsed or 0) > 2
         ):
-            left = f"{task.time_remaining or 0:.0f} s left"
-            line = f"{task.description}: {task.completed:.0f}/{task.total}, {left}. {task.fields['detail']}"
+            left = "" if task.time_remaining is None else f", {task.time_remaining:.0f} s left"
+            line = f"{task.description}: {task.completed:.0f}/{task.total}{left}. {task.fields['detail']}"
             errors.print(line.strip(), soft_wrap=True)
 
 
