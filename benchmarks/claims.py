@@ -8,21 +8,14 @@ import argparse
 import json
 from pathlib import Path
 
-import torch
 from common import row
 
 from spillover.workflows.reporting.results import Results
+from spillover.workflows.reproducing.cells import error_shares
 
 
 def black_box(run: Results) -> set[tuple[str, str | None]]:
     return {(victim["name"], victim["defense"]) for victim in run.summary["victims"] if victim["black_box"]}
-
-
-def errors(runs: list[Results], victims: list[str], defense: str | None) -> torch.Tensor:
-    """In percent, for each image."""
-    scorings = [run.rows({"name": name, "defense": defense}) for run in runs for name in victims]
-    wrong = [[each.adversarial_prediction != each.label for each in scoring] for scoring in scorings]
-    return 100 * torch.tensor(wrong).double().mean(0)
 
 
 def main() -> None:
@@ -39,8 +32,8 @@ def main() -> None:
     shared = set.intersection(*(black_box(run) for runs in rows.values() for run in runs))
     row("Row", "Defence", "Victims", "Error", *(f"Less {label}" for label in options.against))
     for defense in sorted({defense for _, defense in shared}, key=lambda name: name or ""):
-        victims = [name for name, behind in shared if behind == defense]
-        found = {label: errors(runs, victims, defense) for label, runs in rows.items()}
+        victims = [{"name": name, "defense": defense} for name, behind in shared if behind == defense]
+        found = {label: 100 * error_shares(runs, victims) for label, runs in rows.items()}
         for label, own in found.items():
             changes = (own - found[other] for other in options.against)
             shown = (f"{each.mean():+.1f} ± {1.96 * each.std() / len(each) ** 0.5:.1f}" for each in changes)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from spillover.evaluation.statistics import pooled_interval
 from spillover.workflows.reporting.results import Results, Victim
@@ -38,10 +39,15 @@ def error_cell(cast: Cast, row: Row, column: Column, runs: Sequence[Results], st
     }
 
 
-def _error(runs: Sequence[Results], victims: Sequence[Victim]) -> dict[str, float]:
-    """The mean over the runs and victims, with the images as the interval's units."""
+def error_shares(runs: Sequence[Results], victims: Sequence[Victim]) -> Tensor:
+    """For each image, the share of the runs and victims that get it wrong."""
     scorings = [results.rows(victim) for results in runs for victim in victims]
     wrong = torch.tensor([[row.adversarial_prediction != row.label for row in rows] for rows in scorings])
-    shares = wrong.double().mean(0)
-    low, high = pooled_interval(shares, len(wrong))
+    return wrong.double().mean(0)
+
+
+def _error(runs: Sequence[Results], victims: Sequence[Victim]) -> dict[str, float]:
+    """The mean over the runs and victims, with the images as the interval's units."""
+    shares = error_shares(runs, victims)
+    low, high = pooled_interval(shares, len(runs) * len(victims))
     return {"error": float(shares.mean()), "low": low, "high": high}

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -40,6 +41,10 @@ class _Ledger:
     runner: Runner
     _counted: set[Hashable] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        # Naming a defence reads its checkpoint.
+        self._defense_name = cache(lambda spec: defense(spec).name)
+
     def new_flops(self, row: Row) -> float:
         runner, per_image = self.runner, 0.0
         for spec in row.attacks:
@@ -62,7 +67,7 @@ class _Ledger:
         entries = folder.read_summary()["victims"] if folder.has("summary.json") else ()
         held, flops = {(entry["name"], entry["defense"]) for entry in entries}, 0
         for model, specs in self.runner.cast.scorings(row).items():
-            for name in (None, *(defense(spec).name for spec in specs)):
+            for name in (None, *map(self._defense_name, specs)):
                 sets = sum(self._is_new(of, model.name, name) for of in (folder.path, "clean"))
                 flops += 0 if (model.name, name) in held else sets * _flops(model)
         return flops

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatch
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -163,9 +162,10 @@ def _check(runner: Runner, rows: Sequence[Row]) -> None:
 
 
 def _measured(runner: Runner, row: Row) -> dict[str, Any]:
+    values = row.published or [math.nan] * len(runner.grid.columns)
     cells = [
         {"published": None if math.isnan(value) else value, **cell}
-        for value, cell in zip(row.published or repeat(math.nan), runner.cells(row), strict=False)
+        for value, cell in zip(values, runner.cells(row), strict=True)
     ]
     folders = [runner.run_folder(row, spec) for spec in row.attacks]
     return {
