@@ -182,6 +182,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # A user's model may hold operators that MPS lacks. Torch reads this when it is imported.
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
     # `package.module:factory` finds the working directory's modules, as it does under `python -m`.
     sys.path.append("")
     # Importing torch and tracing a model make millions of lasting objects. Scanning them for cycles over

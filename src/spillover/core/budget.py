@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spillover.core.errors import require
 from spillover.core.streams import Streams
-from spillover.core.tensors import divide, image_norm
+from spillover.core.tensors import image_norm, unit_length
 
 # In grey levels. It absorbs float32 error in k/255, which would otherwise cost a whole level.
 _SLACK = 1e-3
@@ -83,9 +83,7 @@ class L2:
         return self.eps / math.sqrt(images[0].numel())
 
     def steepest(self, gradient: Tensor) -> Tensor:
-        # Scaling first keeps the squares of a faint gradient from underflowing.
-        scaled = divide(gradient, gradient.abs().amax((1, 2, 3), keepdim=True))
-        return divide(scaled, image_norm(scaled))
+        return unit_length(gradient)
 
     def sample(self, clean: Tensor, streams: Streams) -> Tensor:
         direction = self.steepest(streams.normal(clean))

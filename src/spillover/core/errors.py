@@ -1,9 +1,16 @@
 """Errors whose message is meant for the user."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 _MOST_PROBLEMS = 30
+# oneDNN reports a failed allocation as the last of these; with "descriptor" it means an unsupported layer.
+_NO_MEMORY = re.compile(
+    "out of memory|can't allocate memory|not enough memory|bad_alloc|_alloc_failed|allocation_failed"
+    "|failed to allocate|invalid buffer size|could not create a primitive(?! descriptor)",
+    re.IGNORECASE,
+)
 
 
 class SpilloverError(ValueError):
@@ -18,8 +25,39 @@ class BrokenGradientError(SpilloverError):
     """An attack that could not move an image, which would otherwise pass for a robust victim."""
 
 
-class ServerError(SpilloverError):
-    """A request that got no usable answer. It counts neither for a model nor against it."""
+class ResourceError(SpilloverError):
+    """A failure that says nothing about a model, so nothing may fall back on account of it."""
+
+
+class ServerError(ResourceError):
+    """A request that got no usable answer."""
+
+
+class OutOfMemoryError(ResourceError):
+    """Work that does not fit on its device."""
+
+
+class WeakerAttackWarning(UserWarning):
+    """The attack that ran is weaker than the one that was asked for."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Compilers and loaders wrap the allocator's error, so its causes count too."""
+    if error is None:
+        return False
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    is_described = not isinstance(error, SpilloverError) and _NO_MEMORY.search(str(error))
+    return is_named or bool(is_described) or is_out_of_memory(error.__cause__)
+
+
+def raise_resource_error(error: BaseException) -> None:
+    """Call this first wherever a failure is about to be blamed on a model."""
+    if isinstance(error, ResourceError):
+        raise error
+    if is_out_of_memory(error):
+        raise OutOfMemoryError(
+            f"There is not enough memory ({first_line(error)}). Free some, or choose another device."
+        ) from error
 
 
 class Problems:

@@ -22,6 +22,12 @@ def divide(values: Tensor, size: Tensor) -> Tensor:
     return values / torch.where(size > 0, size, 1)
 
 
+def unit_length(values: Tensor) -> Tensor:
+    # Scaling first keeps the squares of a faint gradient from underflowing.
+    scaled = divide(values, values.abs().amax(image_axes(values), keepdim=True))
+    return divide(scaled, image_norm(scaled))
+
+
 def normalised(values: Tensor) -> Tensor:
     """Divide by the mean magnitude. The papers print the L1 norm, which gives the same signs."""
     return divide(values, image_mean(values.abs()))
@@ -29,10 +35,11 @@ def normalised(values: Tensor) -> Tensor:
 
 def beside(like: Tensor, array: np.ndarray) -> Tensor:
     """A host array on the device of `like`, and in its dtype if it holds floats."""
+    if array.dtype.kind == "f":
+        array = array.astype(np.float64 if like.dtype == torch.float64 else np.float32, copy=False)
     values = torch.from_numpy(array)
-    return (values.to(like.dtype) if values.is_floating_point() else values).to(
-        like.device, non_blocking=True
-    )
+    # CUDA stages the bytes before it returns. MPS reads them later, when this array may be gone.
+    return values.to(like.device, like.dtype if values.is_floating_point() else None, like.is_cuda)
 
 
 def to_levels(images: Tensor) -> Tensor:

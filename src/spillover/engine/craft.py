@@ -1,5 +1,6 @@
 """Craft adversarial images: prepare the surrogates once, then run the loop over batches."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from spillover.core.attack import Attack
-from spillover.core.errors import BrokenGradientError, require, some
+from spillover.core.errors import BrokenGradientError, WeakerAttackWarning, require, some
+from spillover.core.numerics import true_fp32
 from spillover.core.streams import Streams
 from spillover.core.tensors import to_levels
 from spillover.data.tensors import Labels, checked_images, checked_labels
-from spillover.engine.fitting import fit
+from spillover.engine.fitting import fit, lost_edits
 from spillover.engine.loop import attack_batch, passes_per_member
 from spillover.engine.memory import Batching, keep_freed_memory
 from spillover.engine.network import Network
@@ -59,6 +61,7 @@ def adapted(
 class Crafter:
     """An attack ready to run on `count` images of one shape. `plans` repeats an earlier run's choices."""
 
+    @true_fp32()
     def __init__(
         self,
         attack: Attack,
@@ -82,6 +85,8 @@ class Crafter:
         self.classes = profiles[0].classes
         for classifier, profile in zip(classifiers, profiles, strict=True):
             require_same_classes(classifier.name, profile.classes, self.classes)
+        networks = [network_of(each, shape, device) for each in classifiers]
+        self.lost_edits = lost_edits(attack, networks)
         self.attack = attack = adapted(attack, classifiers, shape, device)[0]
         flops = sum(profile.flops for profile in profiles)
         self.batching = Batching(min(choose_batch_size(device, flops, batch_size), count))
@@ -89,8 +94,6 @@ class Crafter:
         self.gradients_per_image = 0
         jobs = [Job(device, passes, profile.flops) for profile in profiles]
         options: dict[str, Any] = {"precision": precision if passes else "fp32", "compile": compile}
-
-        networks = [network_of(each, shape, device) for each in classifiers]
 
         def prepare_all() -> list[Surrogate]:
             members = zip_longest(networks, fit(attack, networks), jobs, plans)
@@ -104,6 +107,7 @@ class Crafter:
             lambda: _remembered(classifiers[0], "surrogates", (key, self.batching.size), prepare_all)
         )
 
+    @true_fp32()
     def __call__(self, clean: Tensor, labels: Tensor, names: Sequence[str]) -> Tensor:
         """Adversarial images on the CPU. `labels` holds the targets of a targeted attack."""
         return torch.cat(
@@ -176,5 +180,7 @@ def craft(
     )
     if targets is not None:
         goals = checked_labels(targets, len(images), crafter.classes, "targets")
+    for sentence in crafter.lost_edits:
+        warnings.warn(sentence, WeakerAttackWarning, stacklevel=3)
     adversarial = crafter(images.clone(), goals.clone(), [f"image {index}" for index in range(len(images))])
     return adversarial.to(images.device, torch.promote_types(images.dtype, torch.float32))

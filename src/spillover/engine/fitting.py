@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from spillover.core.attack import Attack, FeatureLoss
-from spillover.core.errors import CaptureError, SpilloverError, require
+from spillover.core.errors import CaptureError, SpilloverError, raise_resource_error, require
 from spillover.core.rules import Binding, OnMembers, Refinement
 from spillover.engine.network import Network
 
@@ -33,6 +33,7 @@ def fit(attack: Attack, networks: Sequence[Network]) -> list[list[Binding]]:
             try:
                 fitted[member].append(bind(refinement, networks[member]))
             except SpilloverError as error:
+                raise_resource_error(error)
                 misfits.append(error)
                 if isinstance(refinement, OnMembers) or len(misfits) == len(members):
                     raise misfits[0] from None
@@ -42,3 +43,14 @@ def fit(attack: Attack, networks: Sequence[Network]) -> list[list[Binding]]:
         for bindings, network in zip(fitted, networks, strict=True):
             bindings.append(bind(attack.loss, network))
     return fitted
+
+
+def lost_edits(attack: Attack, networks: Sequence[Network]) -> list[str]:
+    """A sentence for each surrogate that must go without the attack's edits, for want of a graph."""
+    is_for_all = any(not isinstance(refinement, OnMembers) for refinement in attack.refinements)
+    return [
+        f"The attack is weaker than {attack.name}, because it could not edit {network.classifier.name}. "
+        + network.capture_fault
+        for network in networks
+        if is_for_all and network.capture_fault
+    ]

@@ -1,6 +1,7 @@
 """The one attack loop. Every method is a set of parts handed to it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -39,8 +40,13 @@ def attack_batch(
     batch = Batch(
         clean=clean, current=images, labels=labels, streams=streams, budget=budget, step_size=size, pool=pool
     )
-    gradients = Gradients(attack, members, batch)
-    estimator_state = None
+    with closing(Gradients(attack, members, batch)) as gradients:
+        images = _steps(attack, gradients, batch)
+        return Outcome(images, gradients.broken | images.isnan().flatten(1).any(1), gradients.count)
+
+
+def _steps(attack: Attack, gradients: Gradients, batch: Batch) -> Tensor:
+    images, estimator_state = batch.current, None
     update_states: list[Any] = [None] * len(attack.updates)
     for step in range(1, attack.steps + 1):
         chain = tuple(zip(attack.updates, update_states, strict=True))
@@ -50,10 +56,8 @@ def attack_batch(
         direction, estimator_state = attack.estimator(gradients, images, estimator_state, batch)
         for index, (update, state) in enumerate(chain):
             direction, update_states[index] = update(direction, state, batch)
-        images = budget.project(images.add(direction, alpha=size), clean)
-    outcome = Outcome(images, gradients.broken | images.isnan().flatten(1).any(1), gradients.count)
-    gradients.close()
-    return outcome
+        images = batch.budget.project(images.add(direction, alpha=batch.step_size), batch.clean)
+    return images
 
 
 class _StandIn:

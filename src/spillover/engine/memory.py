@@ -1,29 +1,16 @@
 """Running out of memory, and not handing it back too eagerly."""
 
 import ctypes
+import gc
 import platform
-import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import TypeVar
 
-import torch
-
-from spillover.core.errors import SpilloverError
+from spillover.core.errors import OutOfMemoryError, is_out_of_memory
 
 Result = TypeVar("Result")
-# oneDNN reports a failed allocation as the last of these; with "descriptor" it means an unsupported layer.
-_SIGNS = re.compile(
-    "out of memory|can't allocate memory|not enough memory|bad_alloc"
-    "|could not create a primitive(?! descriptor)"
-)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and bool(_SIGNS.search(str(error).lower()))
-    )
 
 
 class Batching:
@@ -37,11 +24,13 @@ class Batching:
         while True:
             try:
                 return work()
-            except (MemoryError, RuntimeError) as error:
+            except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 if self.size == 1:
-                    raise SpilloverError("There is not enough memory for even one image.") from error
+                    raise OutOfMemoryError("There is not enough memory for even one image.") from error
+            # The failed pass's frames and graph hold one another, and with them its tensors.
+            gc.collect()
             self.size //= 2
 
     def over(self, count: int, work: Callable[[slice], Result]) -> Iterator[Result]:

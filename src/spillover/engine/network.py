@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -10,11 +9,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from spillover.core.attack import Pool, Sighting
-from spillover.core.errors import CaptureError
+from spillover.core.errors import CaptureError, is_out_of_memory
 from spillover.core.rules import Rule, State
 from spillover.core.sites import Site, SiteMap
 from spillover.data.images import Framing, bundled_photos
-from spillover.engine.memory import is_out_of_memory
 from spillover.graph.capture import capture
 from spillover.graph.cuda import Forward
 from spillover.graph.rewrite import rewrite
@@ -43,8 +41,24 @@ class Network:
         return self._pool
 
     @cached_property
+    def _captured(self) -> Graph | str:
+        try:
+            return capture(
+                self.classifier.body, self.classifier.preprocess(self.photos), self.classifier.name
+            )
+        except CaptureError as error:
+            return str(error)
+
+    @property
+    def capture_fault(self) -> str | None:
+        """Why it has no graph."""
+        return self._captured if isinstance(self._captured, str) else None
+
+    @property
     def graph(self) -> Graph:
-        return capture(self.classifier.body, self.classifier.preprocess(self.photos), self.classifier.name)
+        if isinstance(self._captured, str):
+            raise CaptureError(self._captured)
+        return self._captured
 
     @cached_property
     def _found(self) -> tuple[SiteMap, dict[Site, Node]]:
@@ -56,9 +70,7 @@ class Network:
 
     @cached_property
     def sighting(self) -> Sighting:
-        sites = None
-        with suppress(CaptureError):
-            sites = self.sites
+        sites = None if self.capture_fault else self.sites
         side = min(self.classifier.size or self._framing.size)
         return Sighting(
             self.classifier.name, self.classifier.weights_hash(), side, min(self._framing.size), sites

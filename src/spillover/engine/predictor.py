@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from spillover.core.errors import CaptureError, require
+from spillover.core.numerics import true_fp32
 from spillover.engine.memory import Batching, keep_freed_memory
 from spillover.engine.network import Network
 from spillover.engine.plan import Job, Plan, choose_batch_size, lowering
@@ -24,6 +25,7 @@ _GAIN_OF_A_PREDICTION = 0.005
 class Predictor:
     """Predicts the classes of about `count` images of one shape."""
 
+    @true_fp32()
     def __init__(
         self,
         classifier: Classifier,
@@ -62,12 +64,11 @@ class Predictor:
         return torch.cat(list(self.batching.over(len(images), lambda rows: compute(images[rows]))))
 
     @torch.no_grad()
+    @true_fp32()
     def _batch(self, images: Tensor, defend: Defend | None = None) -> Tensor:
         network = self.network
         images = images.to(network.device, network.dtype)
-        # By default cuDNN rounds fp32 convolutions to TF32.
-        with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
-            logits, _ = network.logits(self._forward, defend(images) if defend else images, network.dtype)
+        logits, _ = network.logits(self._forward, defend(images) if defend else images, network.dtype)
         require(
             not logits.isnan().any(), f"{network.classifier.name} gave NaN outputs, so it cannot be scored."
         )

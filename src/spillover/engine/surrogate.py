@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spillover.core.errors import CaptureError, SpilloverError, first_line
+from spillover.core.errors import CaptureError, SpilloverError, first_line, raise_resource_error
 from spillover.core.rules import Binding, Pass, Rule
 from spillover.core.sites import Site
 from spillover.core.streams import Streams
+from spillover.core.tensors import unit_length
 from spillover.engine.member import NO_CUES, Carried, Cues
-from spillover.engine.memory import is_out_of_memory
 from spillover.engine.network import Network
 from spillover.engine.plan import Job, Plan, candidates, lowering
 from spillover.graph.capture import quiet
@@ -123,8 +123,7 @@ def _first_faithful(
                 return surrogate
             reason = f"its gradient has a cosine of {surrogate.cosine:.2f} with fp32's"
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
+            raise_resource_error(error)
             reason = first_line(error)
         label = f"compiled {plan.precision}" if plan.compiled else plan.precision
         notes.append(
@@ -149,5 +148,5 @@ def _probe(surrogate: Surrogate, count: int, mix: Tensor | None = None) -> tuple
 
 
 def _cosine(first: Tensor, second: Tensor) -> float:
-    first, second = (gradient[: len(first)].flatten(1).cpu().double() for gradient in (first, second))
-    return round(float(torch.cosine_similarity(first, second, eps=1e-100).mean()), 3)
+    first, second = (unit_length(gradient[: len(first)]) for gradient in (first, second))
+    return round(float((first * second).flatten(1).sum(1).mean()), 3)

@@ -12,7 +12,9 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from spillover.core.errors import CaptureError, first_line
+from spillover.core.errors import CaptureError, first_line, raise_resource_error
+from spillover.core.numerics import true_fp32
+from spillover.core.tensors import divide
 from spillover.graph.layers import gather_layers
 from spillover.graph.nodes import add_constant, arguments, is_constant, operator_name, value_of
 from spillover.graph.program import Program
@@ -20,6 +22,7 @@ from spillover.graph.program import Program
 aten = torch.ops.aten
 
 
+@true_fp32()
 def capture(model: nn.Module, example: Tensor, name: str) -> Graph:
     """Capture `model`, traced on the two images of `example`, and check the copy against it."""
     try:
@@ -27,6 +30,7 @@ def capture(model: nn.Module, example: Tensor, name: str) -> Graph:
             graph = _trace(model, example)
         faults = _differences(model, Program(graph), example[:1])
     except Exception as error:
+        raise_resource_error(error)
         raise CaptureError(f"{name} cannot be captured as a graph ({first_line(error)}).") from error
     if faults:
         raise CaptureError(
@@ -129,6 +133,8 @@ def _differences(model: nn.Module, program: Program, example: Tensor) -> str:
     for what, tolerance, original, copy in zip(
         ("other outputs", "another gradient"), (0.01, 0.1), *results, strict=True
     ):
-        if (original - copy).double().norm() > tolerance * original.double().norm():
+        # Scaling first keeps the squares of a faint gradient from underflowing.
+        largest = original.abs().max()
+        if divide(original - copy, largest).norm() > tolerance * divide(original, largest).norm():
             return what
     return ""

@@ -17,6 +17,7 @@ import torch
 
 from spillover.core.errors import SpilloverError, first_line
 from spillover.core.files import cache_folder, short_hash, write_json
+from spillover.core.numerics import true_fp32
 from spillover.core.sites import Window
 from spillover.graph.kernels import Int8Kernel, Kernel
 
@@ -41,7 +42,7 @@ def choose_device(
         return images.device
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    if name == "cuda" and local_rank is not None and torch.cuda.is_available():
+    if str(name) == "cuda" and local_rank is not None and torch.cuda.is_available():
         name = f"cuda:{local_rank % torch.cuda.device_count()}"
     try:
         return torch.empty(0, device=name).device
@@ -54,7 +55,8 @@ def choose_device(
 @cache
 def abilities(device: torch.device) -> Abilities:
     if device.type == "cuda":
-        return Abilities(fast_bf16=torch.cuda.is_bf16_supported(including_emulation=False))
+        with torch.cuda.device(device):
+            return Abilities(fast_bf16=torch.cuda.is_bf16_supported(including_emulation=False))
     vectorised = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if device.type != "cpu" or not (vectorised and torch.backends.mkldnn.is_available()):
         return Abilities(fast_bf16=device.type == "mps")
@@ -69,6 +71,7 @@ def abilities(device: torch.device) -> Abilities:
     return measured
 
 
+@true_fp32()
 def _measure_cpu() -> Abilities:
     weight, values, window = torch.ones(512, 512, 1, 1), torch.ones(1, 512, 1, 512), Window((1, 1))
     fp32, bf16, int8 = Kernel(weight, window), Kernel(weight.bfloat16(), window), Int8Kernel(weight, window)

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from spillover.core.errors import ServerError, SpilloverError, first_line, require
+from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require
+from spillover.core.numerics import true_fp32, where_supported
 from spillover.models.foreign import Foreign
 from spillover.models.preprocessing import Preprocessing
 
@@ -75,8 +77,8 @@ class Classifier(nn.Module):
         self.offer_names(self.class_names)
         self.size = None if size is None else (size, size) if isinstance(size, int) else (size[0], size[-1])
         for key, values, default in (("mean", mean, 0), ("std", std, 1)):
-            tensor = torch.as_tensor(default if values is None else values, dtype=torch.float64)
-            self.register_buffer(key, tensor.float().reshape(-1, 1, 1), persistent=False)
+            tensor = torch.as_tensor(default if values is None else values, dtype=torch.float32)
+            self.register_buffer(key, tensor.reshape(-1, 1, 1), persistent=False)
         require((self.std > 0).all(), f"std must be above zero; got {std}.")
         self._profiles: dict[torch.Size, Profile] = {}
 
@@ -118,7 +120,8 @@ class Classifier(nn.Module):
         elif self.channels == 3 and images.shape[1] == 1:
             images = images.expand(-1, 3, -1, -1)
         if self.size and images.shape[2:] != self.size:
-            images = F.interpolate(images, self.size, mode="bilinear", antialias=True)
+            resize = partial(F.interpolate, size=self.size, mode="bilinear", antialias=True)
+            images = where_supported("_upsample_bilinear2d_aa_backward", resize, images)
         return ((images.flip(1) if self.bgr else images) - self.mean) / self.std
 
     @staticmethod
@@ -142,14 +145,17 @@ class Classifier(nn.Module):
             try:
                 self._profiles[shape] = trial._measure(shape)
             except SpilloverError as error:
+                raise_resource_error(error)
                 trial.channels = self.channels or (1 if shape[0] == 3 else 3)
                 try:
                     self._profiles[shape] = trial._measure(shape)
-                except SpilloverError:
+                except SpilloverError as again:
+                    raise_resource_error(again)
                     raise error from error.__cause__
                 self.channels = trial.channels
         return self._profiles[shape]
 
+    @true_fp32()
     def _measure(self, shape: torch.Size) -> Profile:
         images = torch.linspace(0, 1, shape.numel()).view(1, *shape).to(self.mean)
         try:
@@ -167,9 +173,8 @@ class Classifier(nn.Module):
                     )
                 else:
                     probabilities = bool((outputs >= 0).all() and (outputs.sum() - 1).abs() < 1e-3)
-        except ServerError:
-            raise
         except Exception as error:
+            raise_resource_error(error)
             size = "x".join(map(str, shape))
             reason = error if isinstance(error, SpilloverError) else first_line(error)
             raise SpilloverError(f"{self.name} cannot run on {size} images ({reason}).") from error
@@ -199,6 +204,10 @@ class Classifier(nn.Module):
 
     def frozen(self, device: torch.device) -> "Classifier":
         """A copy in evaluation mode that shares the weights where it can. The caller's model is untouched."""
+        require(
+            device.type != "mps" or self.dtype != torch.float64,
+            f"{self.name} is in float64, which MPS lacks. Use the CPU, or convert the model with float().",
+        )
         shared: dict[int, Any] = {id(self._profiles): self._profiles}
         for tensor in chain(self.parameters(), self.buffers()):
             is_weight = isinstance(tensor, nn.Parameter)
@@ -223,8 +232,7 @@ class Classifier(nn.Module):
     def checksum(self) -> object:
         """Cheap, and different once the model has been trained or edited."""
         tensors = [*self.parameters(), *self.buffers()]
-        sums = torch.stack([tensor.detach().sum().cpu().double() for tensor in tensors])
-        return repr(self.body), [(tensor.data_ptr(), tensor._version) for tensor in tensors], sums.tolist()
+        return repr(self.body), [(each.data_ptr(), each._version, each.sum().item()) for each in tensors]
 
     def describe(self) -> dict[str, str | None]:
         return {"name": self.name, "weights": self.weights, "weights_hash": self.weights_hash()}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spillover.core.errors import SpilloverError, first_line, require, unknown
+from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require, unknown
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,7 @@ class Foreign(nn.Module):
         except SpilloverError:
             raise
         except Exception as error:
+            raise_resource_error(error)
             raise SpilloverError(f"{self.name} failed ({first_line(error)}).") from error
         answers = getattr(answers, "logits", answers)
         if not isinstance(answers, Tensor):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spillover.core.errors import SpilloverError, first_line, require, unknown
+from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require, unknown
 from spillover.core.files import require_exists
 from spillover.core.options import call_with_options
 from spillover.core.spec import Value, parse_options
@@ -101,6 +101,7 @@ def _load(spec: str, given: dict[str, Any], needs_head: bool = True) -> Classifi
     except SpilloverError:
         raise
     except Exception as error:
+        raise_resource_error(error)
         reason = type(error).__name__ if "://" in source else first_line(error)
         raise SpilloverError(f"Could not load the model '{name}' ({reason}).") from error
     if isinstance(network, Classifier):

@@ -1,12 +1,10 @@
 """Surrogates for classes that no public model knows: a new head on a backbone, or a small network."""
 
-from contextlib import suppress
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from spillover.core.errors import SpilloverError, require
+from spillover.core.errors import SpilloverError, raise_resource_error, require
 from spillover.models.classifier import Body, Classifier
 
 # Backbones lose too much below this side, and gain little above the images' own.
@@ -23,8 +21,11 @@ def suited_to(backbone: Classifier, like: Tensor) -> Classifier:
         smaller = backbone.frozen(torch.device("cpu")).variant(size=side)
         if hasattr(smaller.body.network, "set_input_size"):
             smaller.body.network.set_input_size(img_size=(side, side))  # type: ignore[operator]
-        with suppress(SpilloverError):
+        try:
             smaller.profile(like)
+        except SpilloverError as error:
+            raise_resource_error(error)
+        else:
             return smaller
     return backbone
 

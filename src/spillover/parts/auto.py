@@ -124,6 +124,6 @@ class Auto:
 def _note(model: Sighting, tuning: Tuning, source: str) -> str:
     note = f"auto's recipe for {model.name}: {source}."
     if model.sites is None:
-        return f"{note} The model cannot be captured, so it got no edits, and the attack is weaker."
+        return note
     is_own = source == "given" or (tuning.surrogate and tuning.surrogate.weights_hash == model.weights_hash)
     return note if is_own else f"{note} spillover tune searches one for these weights, which auto then uses."

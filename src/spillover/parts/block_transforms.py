@@ -9,7 +9,6 @@ from itertools import pairwise, product
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from spillover.core.attack import MAX_COPIES, Batch
@@ -92,24 +91,38 @@ class BlockOperations:
             if name <= self.operations:
                 # Both act on each axis alone, so two block-diagonal products do every block at once.
                 down, across = (
-                    beside(images, np.stack([torch.block_diag(*map(matrix, row)) for row in sides.tolist()]))
+                    beside(images, np.stack([_diagonal(*map(matrix, row)) for row in sides.tolist()]))
                     for sides in (heights, widths)
                 )
                 result = torch.where(operation == name, down[:, None] @ images @ across[:, None].mT, result)
         return result
 
 
-@lru_cache(256)
-def _shrinking(side: int) -> Tensor:
-    small = F.interpolate(torch.eye(side, dtype=torch.float64)[None], int(_SHRINK * side) + 1, mode="linear")
-    return F.interpolate(small, side, mode="linear")[0].T
+def _diagonal(*blocks: np.ndarray) -> np.ndarray:
+    ends = np.cumsum([len(block) for block in blocks])
+    matrix = np.zeros((ends[-1], ends[-1]))
+    for block, end in zip(blocks, ends, strict=True):
+        matrix[end - len(block) : end, end - len(block) : end] = block
+    return matrix
 
 
 @lru_cache(256)
-def _low_pass(side: int) -> Tensor:
-    places = torch.arange(side, dtype=torch.float64)
-    waves = (math.pi * places[: side - int(_DROPPED_FREQUENCIES * side), None] * (places + 0.5) / side).cos()
-    waves = F.normalize(waves)
+def _shrinking(side: int) -> np.ndarray:
+    small = int(_SHRINK * side) + 1
+    return _resizing(small, side) @ _resizing(side, small)
+
+
+def _resizing(source: int, target: int) -> np.ndarray:
+    """Linear interpolation between pixel centres, as a matrix."""
+    places = ((np.arange(target) + 0.5) * source / target - 0.5).clip(0, source - 1)
+    return (1 - np.abs(places[:, None] - np.arange(source))).clip(0)
+
+
+@lru_cache(256)
+def _low_pass(side: int) -> np.ndarray:
+    places = np.arange(side)
+    waves = np.cos(math.pi * places[: side - int(_DROPPED_FREQUENCIES * side), None] * (places + 0.5) / side)
+    waves /= np.linalg.norm(waves, axis=1, keepdims=True)
     return waves.T @ waves
 
 

@@ -1,10 +1,13 @@
 """Geometry that differs from image to image, applied to a whole batch at once."""
 
+from functools import partial
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spillover.core.numerics import where_supported
 from spillover.core.tensors import beside
 
 
@@ -12,7 +15,8 @@ def sample(images: Tensor, rows: Tensor, columns: Tensor, mode: str) -> Tensor:
     """Read the images at pixel coordinates that broadcast to (batch, height, width)."""
     axes = ((2 * at + 1) / size - 1 for at, size in ((columns, images.shape[3]), (rows, images.shape[2])))
     grid = torch.stack(torch.broadcast_tensors(*axes), 3)
-    return F.grid_sample(images, grid, mode, padding_mode="border", align_corners=False)
+    read = partial(F.grid_sample, mode=mode, padding_mode="border", align_corners=False)
+    return where_supported("grid_sampler_2d_backward", read, images, grid)
 
 
 def placed(

@@ -1,0 +1,73 @@
+"""Arithmetic that means the same on every device, whatever the caller has set."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CUDNN, _ONEDNN = torch.backends.cudnn, torch.backends.mkldnn
+_SWITCHES: tuple[Any, ...] = (
+    *(_CUDNN.conv, _CUDNN.rnn, torch.backends.cuda.matmul),  # type: ignore[attr-defined]
+    *(_ONEDNN.conv, _ONEDNN.rnn, _ONEDNN.matmul),  # type: ignore[attr-defined]
+)
+
+
+@contextmanager
+def true_fp32() -> Iterator[None]:
+    """No autocast, no TF32 or bf16 inside fp32 products, and fp32 for new tensors."""
+    with ExitStack() as stack:
+        for device in ("cpu", "cuda", "mps"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(_exact_products())
+        yield
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    """Torch has older and newer switches, and refuses to read the older ones while the two disagree.
+
+    `torch.export` reads them, so both are set here.
+    """
+    newer = [switch.fp32_precision for switch in _SWITCHES]
+    _set_switches("ieee")
+    older_products = torch.get_float32_matmul_precision()
+    try:
+        older_convolutions = _CUDNN.allow_tf32
+    except RuntimeError:
+        older_convolutions = True  # That is what disagrees with "ieee".
+    torch.set_float32_matmul_precision("highest")
+    _CUDNN.allow_tf32 = False
+    _set_switches("ieee")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older_products)
+        _CUDNN.allow_tf32 = older_convolutions
+        # A switch that followed its parent must go on following it.
+        _set_switches("none")
+        for switch, value in zip(_SWITCHES, newer, strict=True):
+            if switch.fp32_precision != value:
+                switch.fp32_precision = value
+
+
+def _set_switches(value: str) -> None:
+    for switch in _SWITCHES:
+        switch.fp32_precision = value
+
+
+def lacks_kernel(device: torch.device, operator: str) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return device.type == "mps" and not has_kernel(f"aten::{operator}", "MPS")
+
+
+def where_supported(operator: str, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Run `function`, which needs the ATen `operator`, on the CPU if the tensors' device lacks that."""
+    device = tensors[0].device
+    if lacks_kernel(device, operator):
+        return function(*(tensor.cpu() for tensor in tensors)).to(device)
+    return function(*tensors)
