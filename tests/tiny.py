@@ -131,3 +131,8 @@ def labeller(images):
 def hardy():
     """Like Brightness, but it reads the class from which rows are lit, and that no small change can alter."""
     return Wrapped(nn.Identity(), after=lambda images: 50 * images[:, :, :CLASSES, 0].mean(1))
+
+
+def uncapturable():
+    """Accurate, but it branches on its data."""
+    return Wrapped(dimmer(), before=lambda images: images if images.sum() >= 0 else -images)

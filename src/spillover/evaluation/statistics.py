@@ -52,8 +52,15 @@ class Score:
 
 def binomial_tail(hits: int, trials: int, chance: float = 0.5) -> float:
     """The probability of at least this many hits by guessing."""
-    guesses = torch.distributions.Binomial(trials, torch.tensor(chance, dtype=torch.float64))
-    return min(float(guesses.log_prob(torch.arange(hits, trials + 1, dtype=torch.float64)).exp().sum()), 1)
+    if not 0 < chance < 1:
+        return float(chance > 0 or hits <= 0)
+    terms = (
+        math.lgamma(trials + 1)
+        + (count * math.log(chance) - math.lgamma(count + 1))
+        + ((trials - count) * math.log1p(-chance) - math.lgamma(trials - count + 1))
+        for count in range(hits, trials + 1)
+    )
+    return min(sum(map(math.exp, terms)), 1)
 
 
 def skill(predicted: Tensor, labels: Tensor) -> tuple[float, float]:
@@ -61,11 +68,9 @@ def skill(predicted: Tensor, labels: Tensor) -> tuple[float, float]:
 
     Chance is what the same answers would score if shuffled, so always naming the commonest class scores 0.
     """
-    chance = sum(
-        float((labels == each).double().mean() * (predicted == each).double().mean())
-        for each in labels.unique()
-    )
-    return (float((predicted == labels).double().mean()) - chance) / max(1 - chance, 1e-9), chance
+    answers, truth = predicted.numpy(), labels.numpy()
+    chance = float(sum((truth == each).mean() * (answers == each).mean() for each in set(truth)))
+    return (float((answers == truth).mean()) - chance) / max(1 - chance, 1e-9), chance
 
 
 @dataclass(frozen=True)

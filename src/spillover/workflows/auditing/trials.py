@@ -166,4 +166,4 @@ class Workshop:
         predict = Predictor(model, self.framing.shape, 0, self.device)
         predicted = predictions(predict, self.audited, self.framing)
         is_useful = skill(predicted, self.labels)[0] >= _USEFUL_SKILL
-        return float((predicted == self.labels).double().mean()) if is_useful else None
+        return float((predicted == self.labels).numpy().mean()) if is_useful else None
