@@ -10,8 +10,8 @@ from pathlib import Path
 
 from common import row
 
-from spillover.workflows.reporting.results import Results
-from spillover.workflows.reproducing.cells import error_shares
+from spillover.reproducing.cells import error_shares
+from spillover.store.results import Results
 
 
 def black_box(run: Results) -> set[tuple[str, str | None]]:
@@ -36,7 +36,9 @@ def main() -> None:
         found = {label: 100 * error_shares(runs, victims) for label, runs in rows.items()}
         for label, own in found.items():
             changes = (own - found[other] for other in options.against)
-            shown = (f"{each.mean():+.1f} ± {1.96 * each.std() / len(each) ** 0.5:.1f}" for each in changes)
+            shown = (
+                f"{each.mean():+.1f} ± {1.96 * each.std(ddof=1) / len(each) ** 0.5:.1f}" for each in changes
+            )
             row(label, defense or "", len(victims), f"{own.mean():.1f}", *shown)
 
 

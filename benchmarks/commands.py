@@ -117,7 +117,7 @@ def main() -> None:
     options = parser.parse_args()
     spillover.sites(VICTIM)
 
-    row("Job", "Input", "Command, s", "Function, s")
+    row("Workload", "Input", "Command, s", "Function, s")
     for count in options.counts:
         with tempfile.TemporaryDirectory() as scratch:
             data, out = Path(scratch, "data"), Path(scratch)

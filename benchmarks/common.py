@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from spillover.core.options import DataOptions
 from spillover.data.images import Framing
 from spillover.data.sources import open_dataset
 
@@ -21,13 +22,13 @@ SPILLOVER = (sys.executable, "-m", "spillover")
 
 
 def load_images(data: Path, limit: int | None) -> tuple[torch.Tensor, torch.Tensor]:
-    items = open_dataset(data, limit=limit).items
+    items = open_dataset(data, DataOptions(limit=limit)).items
     images = Framing((224, 224)).read_all([item.path for item in items])
     return images, torch.tensor([item.label for item in items])
 
 
 def load_targets(data: Path, limit: int | None) -> torch.Tensor:
-    return torch.tensor([item.target for item in open_dataset(data, limit=limit).items])
+    return torch.tensor([item.target for item in open_dataset(data, DataOptions(limit=limit)).items])
 
 
 def measure(*command: object) -> tuple[float, float]:

@@ -22,6 +22,7 @@ from common import SPILLOVER, load_images, measure, row
 from peer import peer_attack
 
 import spillover
+from spillover.core.options import DataOptions
 from spillover.core.sites import Window
 from spillover.data.sources import open_dataset
 from spillover.graph.kernels import Int8Kernel, Kernel
@@ -96,7 +97,7 @@ def steady_state(options: argparse.Namespace) -> tuple[int, float]:
 def whole_command(options: argparse.Namespace, count: int, batch_size: int, peer_rate: float) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(options.keep or scratch, f"run-{count}")
-        items = open_dataset(options.data, limit=count).items
+        items = open_dataset(options.data, DataOptions(limit=count)).items
         models = "--surrogate", options.surrogate, "--attack", options.attack
         wall, memory = measure(*SPILLOVER, "craft", options.data, *models, "--limit", count, "--out", out)
         rate = json.loads((out / "summary.json").read_text())["seconds_per_image"]

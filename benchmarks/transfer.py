@@ -16,9 +16,11 @@ from common import VICTIMS, load_images, load_targets, row
 from safetensors.torch import load_file, save_file
 
 import spillover
-from spillover.engine.craft import Crafter
+from spillover.core.goal import Goal
+from spillover.core.options import CraftOptions
+from spillover.core.statistics import pooled_interval
+from spillover.engine.crafter import Crafter
 from spillover.engine.predictor import Predictor
-from spillover.evaluation.statistics import pooled_interval
 from spillover.graph.hardware import choose_device
 
 
@@ -35,14 +37,16 @@ def crafted(options, spec, precision, images, labels, targets) -> dict[str, torc
         spec, eps=eps, step_size=options.step and options.step * eps, targeted=options.targeted
     )
     surrogates = [spillover.load_model(name) for name in options.surrogate]
-    choices = {"seed": 0, "device": device, "precision": precision, "compile": None, "batch_size": None}
-    crafter = Crafter(attack, surrogates, images.shape[1:], len(images), **choices)
+    crafter = Crafter(
+        attack, surrogates, images.shape[1:], len(images), device, CraftOptions(precision=precision)
+    )
     start = clock()
-    adversarial = crafter(images, targets if options.targeted else labels, list(map(str, range(len(images)))))
+    goal = Goal.of(labels, targets if options.targeted else None)
+    adversarial, gradients, _ = crafter(images, goal, list(map(str, range(len(images)))))
     made = {
         "images": (255 * adversarial).round().byte().contiguous(),
         "seconds": torch.tensor((clock() - start) / len(images)),
-        "gradients": torch.tensor(crafter.gradients_per_image),
+        "gradients": gradients[0].clone(),
     }
     save_file(made, file)
     return made
@@ -90,7 +94,7 @@ def main() -> None:
             difference = f"{change.mean():+.1f} ± {1.96 * change.std() / len(images) ** 0.5:.1f}"
             rates = (f"{100 * rate:.1f}" for rate in (*shares.mean(1), shares.mean()))
             cost = f"{made['gradients']:g}", made["seconds"].item()
-            low, high = pooled_interval(shares.mean(0), len(names))
+            low, high = pooled_interval(shares.mean(0).numpy(), len(names))
             row(spec, precision, defense, *rates, f"{100 * low:.0f} to {100 * high:.0f}", difference, *cost)
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import spillover
 from spillover.data.sources import open_dataset
-from spillover.models.stand_ins import headless, with_head
+from spillover.models.fitted import headless, with_head
 
 # ImageNet lists its animals first.
 FIRST_OBJECT = 398

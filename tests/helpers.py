@@ -7,12 +7,16 @@ from PIL import Image
 
 import spillover
 from spillover.core.attack import Batch, Pool
+from spillover.core.goal import Goal
+from spillover.core.options import CraftOptions
 from spillover.core.streams import Streams
+from spillover.engine.crafter import Crafter
 from spillover.engine.network import Network
 from spillover.engine.plan import Plan
 from spillover.engine.surrogate import Surrogate
-from spillover.parts.path import BackwardPath, ModelRecord
+from spillover.parts.path import BackwardPath
 from spillover.parts.path_rules import RULES, knobs
+from spillover.store.searches import ModelRecord
 
 CPU = torch.device("cpu")
 PLAIN_GRAPH = Plan(captured=True)
@@ -25,6 +29,15 @@ def network_of(model, size=tiny.SIZE, device=CPU):
 def surrogate_of(network, *refinements, plan=PLAIN_GRAPH):
     rules = [pair for refinement in refinements for pair in refinement.bind(network.sites).rules]
     return Surrogate(network, rules, plan)
+
+
+def crafter_of(attack, models, count, device=CPU, **options):
+    models = [spillover.load_model(each) for each in (models if isinstance(models, list) else [models])]
+    return Crafter(attack, models, (3, tiny.SIZE, tiny.SIZE), count, device, CraftOptions(**options))
+
+
+def attacked(crafter, images, labels):
+    return crafter(images, Goal(labels), ["image"] * len(images))
 
 
 def streams_of(images, seed=0):

@@ -3,11 +3,19 @@
 import pytest
 import tiny
 import torch
-from helpers import even_path, network_of, pool_like, streams_of, surrogate_of, with_path
+from helpers import (
+    attacked,
+    crafter_of,
+    even_path,
+    network_of,
+    pool_like,
+    streams_of,
+    surrogate_of,
+    with_path,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spillover
-from spillover.engine.craft import Crafter
 from spillover.engine.loop import attack_batch
 from spillover.graph.cuda import Replayed
 
@@ -18,8 +26,7 @@ DEVICES = [pytest.param("cuda", marks=needs_cuda), pytest.param("mps", marks=nee
 
 
 def on_cuda(attack, model, **options):
-    options = {"seed": 0, "device": torch.device("cuda", 0), "batch_size": 3, **options}
-    return Crafter(attack, [spillover.load_model(model)], (3, 32, 32), 5, **options)
+    return crafter_of(attack, model, 5, torch.device("cuda", 0), batch_size=3, **options)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -51,7 +58,9 @@ def test_cuda_graphs_match_eager_execution(model, spec, precision):
     attack = with_path(spec, even_path(network_of(model()).sites), steps=3)
     replayed, eager = (on_cuda(attack, model(), precision=precision, compile=flag) for flag in (True, False))
     assert isinstance(replayed.surrogates[0].forward, Replayed), replayed.surrogates[0].notes
-    assert (replayed(IMAGES, LABELS, "abcde") == eager(IMAGES, LABELS, "abcde")).float().mean() > 0.8
+    assert (
+        attacked(replayed, IMAGES, LABELS).adversarial == attacked(eager, IMAGES, LABELS).adversarial
+    ).float().mean() > 0.8
 
 
 @needs_cuda

@@ -18,14 +18,14 @@ from torch import nn
 
 import spillover
 from spillover import SpilloverError
+from spillover.auditing import gate, selection, settings
+from spillover.auditing.selection import knows_classes
+from spillover.core.statistics import Paired, wilson
 from spillover.data.dataset import Dataset, Item
 from spillover.data.images import Framing
-from spillover.evaluation.statistics import Paired, wilson
-from spillover.models.stand_ins import headless, with_head
+from spillover.models.fitted import headless, with_head
 from spillover.parts import auto
 from spillover.parts.reframing import Reframe
-from spillover.workflows.auditing import gate, selection, settings
-from spillover.workflows.auditing.trials import knows_classes
 
 OWN = {"surrogate": "tiny:dimmer", "steps": 2, "limit": 40}
 
@@ -42,7 +42,7 @@ def tiny_backbones(monkeypatch):
     """Named, so that they count as public: neither knows the classes."""
     monkeypatch.setattr(settings, "QUICK", settings.QUICK._replace(backbones=("tiny:cnn", "tiny:vit")))
     monkeypatch.setattr(settings, "THOROUGH", settings.THOROUGH._replace(backbones=("tiny:cnn", "tiny:vit")))
-    monkeypatch.setattr("spillover.models.stand_ins._SMALL_STEPS", 30)
+    monkeypatch.setattr("spillover.models.fitted._SMALL_STEPS", 30)
 
 
 def test_the_folder_holds_each_images_worst_case_and_is_a_run(audit, tmp_path):
@@ -100,8 +100,8 @@ def test_a_baseline_from_another_recipe_is_refused_before_any_work(audit, tmp_pa
 def test_only_an_upper_bound_within_the_limit_passes(images, share, most):
     fooled = round(share * images)
     low, high = wilson(fooled, images)
-    score = {"success": fooled / images, "success_low": low, "success_high": high, "clean_correct": images}
-    assert (gate.judge_limit(score, most, 16 / 255)["outcome"] == "pass") == (high <= most)
+    score = {"success": fooled / images, "success_low": low, "success_high": high}
+    assert (gate.judge_limit(score, images, most, 16 / 255)["outcome"] == "pass") == (high <= most)
 
 
 @given(st.integers(0, 60), st.integers(1, 60), st.integers(0, 60))

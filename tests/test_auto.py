@@ -12,7 +12,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import CPU, network_of
+from helpers import CPU, attacked, crafter_of, network_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,7 +21,6 @@ from spillover import SpilloverError
 from spillover.core.budget import LInf
 from spillover.core.progress import Progress
 from spillover.core.streams import Streams
-from spillover.engine.craft import Crafter
 from spillover.parts import auto
 from spillover.parts.losses import CrossEntropy
 from spillover.parts.path_rules import knobs
@@ -82,11 +81,10 @@ def test_another_loss_takes_the_place_of_its_own():
     ("budget", "members", "spent"), [(1, 1, 1), (7, 1, 7), (10, 2, 10), (50, 1, 50), (61, 1, 60)]
 )
 def test_a_budget_is_spent_and_never_exceeded(budget, members, spent):
-    options = {"seed": 0, "device": CPU, "precision": "auto", "compile": None, "batch_size": None}
     models = [spillover.load_model(tiny.cnn())] * members
-    crafter = Crafter(spillover.attack(f"auto(budget={budget})"), models, (3, 32, 32), 2, **options)
-    assert (crafter(IMAGES, LABELS, "ab") - IMAGES).abs().max() == pytest.approx(16 / 255)
-    assert crafter.gradients_per_image == spent
+    result = attacked(crafter_of(spillover.attack(f"auto(budget={budget})"), models, 2), IMAGES, LABELS)
+    assert (result.adversarial - IMAGES).abs().max() == pytest.approx(16 / 255)
+    assert result.gradients.tolist() == [spent] * 2
 
 
 def test_it_is_the_default_and_the_users_step_wins(data, command, tmp_path):
@@ -99,10 +97,17 @@ def test_it_is_the_default_and_the_users_step_wins(data, command, tmp_path):
     assert (own["attack"]["steps"], own["attack"]["step_size"]) == (3, 1 / 255)
 
 
-def test_a_model_that_cannot_be_captured_still_runs_and_says_so(data, tmp_path):
-    model = tiny.Wrapped(tiny.cnn(), before=lambda images: images if images.sum() > 0 else -images)
-    spillover.run(data / "images", model, out=tmp_path / "run")
-    assert "got no edits" in (tmp_path / "run/report.html").read_text()
+def test_a_model_that_cannot_be_captured_still_runs_and_says_so(data, class_folders, command, tmp_path):
+    weak, models = "weaker than auto", ("--surrogate", "tiny:uncapturable")
+    assert weak in command("run", data, *models, "--victim", "tiny:dimmer", "--out", tmp_path / "run")[1]
+    spillover.report(tmp_path / "run", out=tmp_path / "run/table.tex")
+    assert all(
+        weak in (tmp_path / "run" / name).read_text() for name in ("report.html", "summary.json", "table.tex")
+    )
+
+    gate = "--model", "tiny:hardy", "--max-success", 0.5, "--limit", 20, "--steps", 2
+    status, printed, _ = command("audit", class_folders, *models, *gate, "--out", tmp_path / "audit")
+    assert status == 3 and weak in printed and "did not pass" in printed
 
 
 def untrained(name):
@@ -132,7 +137,9 @@ def test_the_searchs_slope_through_a_view_is_the_literal_one():
     judges = prepared_judges([spillover.load_model(judge)], network, (3, 32, 32), 1, "fp32", 2)
     data = (255 * IMAGES).round().byte(), LABELS, "ab"
     weights = torch.tensor([0.3, 0.6], dtype=torch.float64)
-    slope = Objective(network, space, judges, data, LInf(), "fp32", 0, view=view).slope(weights, [0, 1])
+    slope = Objective(
+        network, space, judges, data, LInf(), "fp32", 0, replace(auto.GENERAL["other models"], view=view)
+    ).slope(weights, [0, 1])
 
     def gradient_at(weights):
         model, images = tiny.cnn().double(), (data[0].double() / 255).requires_grad_()

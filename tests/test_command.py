@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import spillover
-from spillover.data.run_folder import RunFolder
-from spillover.evaluation.statistics import wilson
+from spillover.core.statistics import wilson
+from spillover.store.run_folder import RunFolder
 
 FORMATS = Path(__file__).parent / "formats"
 

@@ -4,6 +4,7 @@ import torch
 from PIL import Image
 
 from spillover import SpilloverError
+from spillover.core.options import DataOptions
 from spillover.data.images import Framing
 from spillover.data.sources import open_dataset
 
@@ -33,7 +34,7 @@ def test_the_nips_layout_counts_from_one(data):
     (data / "images.csv").write_text("ImageId,URL,TrueLabel,TargetClass,,\n1,x,2,5,,\n2,x,3,6,,\n")
     assert labelled(data) == EXPECTED
     assert [item.target for item in open_dataset(data).items] == [4, 5]
-    assert [item.label for item in open_dataset(data, label_base=0).items] == [2, 3]
+    assert [item.label for item in open_dataset(data, DataOptions(label_base=0)).items] == [2, 3]
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ import pytest
 import typer
 
 import spillover
+from spillover.auditing import settings
 from spillover.cli.main import app
-from spillover.workflows.auditing import settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("[A-Z]*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -24,8 +24,9 @@ def example(page, language="python"):
     return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
 
 
-def test_the_methods_page_is_current():
-    script = runpy.run_path(ROOT / "docs/methods_page.py")
+@pytest.mark.parametrize("name", ["methods", "api"])
+def test_a_generated_page_is_current(name):
+    script = runpy.run_path(ROOT / f"docs/{name}_page.py")
     assert script["page"]() == script["PAGE"].read_text()
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import spillover
+from spillover.auditing import settings
 from spillover.data.images import PHOTOS
-from spillover.workflows.auditing import settings
 
 EXAMPLE = runpy.run_path(Path(__file__).parents[1] / "examples/fashion_mnist.py")
 
@@ -16,7 +16,7 @@ EXAMPLE = runpy.run_path(Path(__file__).parents[1] / "examples/fashion_mnist.py"
 def test_the_fashion_mnist_audit_beats_noise_and_catches_a_swap(tmp_path, command, monkeypatch):
     # The pretrained backbones take most of the time, and add little on such small images.
     monkeypatch.setattr(settings, "QUICK", settings.QUICK._replace(backbones=("tiny:cnn",)))
-    monkeypatch.setattr("spillover.models.stand_ins._SMALL_STEPS", 200)
+    monkeypatch.setattr("spillover.models.fitted._SMALL_STEPS", 200)
     EXAMPLE["prepare"](tmp_path, steps=1000, kept=2000)
     hardened = spillover.audit(tmp_path / "images", tmp_path / "hardened.onnx", out=tmp_path / "old")
 

@@ -9,7 +9,17 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from helpers import CPU, cosine, even_path, logits_and_gradient, network_of, surrogate_of, with_path
+from helpers import (
+    CPU,
+    attacked,
+    cosine,
+    crafter_of,
+    even_path,
+    logits_and_gradient,
+    network_of,
+    surrogate_of,
+    with_path,
+)
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
@@ -17,8 +27,7 @@ from torch import nn
 import spillover
 from spillover.core.sites import Window
 from spillover.engine import plan as plans
-from spillover.engine.craft import Crafter
-from spillover.engine.plan import Job, Plan
+from spillover.engine.plan import Plan, Workload
 from spillover.engine.predictor import Predictor
 from spillover.graph import fast_layers, hardware
 from spillover.graph.hardware import Abilities, abilities
@@ -39,10 +48,7 @@ def pairs(low, high):
 
 
 def crafter_for(spec, model, count=5, **options):
-    options = {"seed": 0, "device": CPU, "precision": "auto", "compile": None, "batch_size": None, **options}
-    return Crafter(
-        spillover.attack(spec, steps=2), [spillover.load_model(model)], (3, 32, 32), count, **options
-    )
+    return crafter_of(spillover.attack(spec, steps=2), model, count, **options)
 
 
 @pytest.mark.parametrize(
@@ -95,16 +101,17 @@ def test_compiled_blocks_match_eager_ones_and_a_short_batch_compiles_nothing(mod
     attack = spillover.attack(spec, steps=2)
     if spec == "mi":
         attack = with_path(spec, even_path(network_of(model()).sites), steps=2)
-    options = {"seed": 0, "device": CPU, "precision": precision, "batch_size": 3}
     compiled, eager = (
-        Crafter(attack, [spillover.load_model(model())], (3, 32, 32), 5, compile=flag, **options)
+        crafter_of(attack, model(), 5, precision=precision, batch_size=3, compile=flag)
         for flag in (True, False)
     )
     assert compiled.surrogates[0].plan == Plan(precision, True, True), compiled.surrogates[0].notes
 
     with torch.compiler.set_stance("fail_on_recompile"):
-        result = compiled(IMAGES, LABELS, "abcde")
-    assert (result == eager(IMAGES, LABELS, "abcde")).float().mean() > (0.99 if precision == "fp32" else 0.85)
+        result = attacked(compiled, IMAGES, LABELS).adversarial
+    assert (result == attacked(eager, IMAGES, LABELS).adversarial).float().mean() > (
+        0.99 if precision == "fp32" else 0.85
+    )
 
 
 def run_command(data, out, *arguments, **environment):
@@ -185,7 +192,7 @@ def test_auto_follows_the_machine_the_model_and_the_job(machine, width, passes, 
     model = nn.Sequential(
         nn.Conv2d(3, width, 1, 16), nn.Conv2d(width, width, 1), nn.Flatten(), nn.Linear(4 * width, 2)
     )
-    assert plans.candidates(Job(CPU, passes, 1), network_of(model).graph, 0, "auto", None)[0] == expected
+    assert plans.candidates(Workload(CPU, passes, 1), network_of(model).graph, 0, "auto", None)[0] == expected
 
 
 def test_a_faulty_kernel_is_caught_by_the_gradient_check(monkeypatch):

@@ -26,8 +26,8 @@ from PIL import Image
 import spillover
 from spillover import BackwardPath, SpilloverError
 from spillover.engine.predictor import Predictor
+from spillover.jobs import attempt
 from spillover.searching import driver
-from spillover.workflows import scoring
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals and resource limits")
 HERE = Path(__file__).parent
@@ -43,9 +43,7 @@ def results(folder):
 def in_a_process(work, *arguments):
     """Its exit status. The processes are copies of one that has already paid for the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["pytest", "timm", "torch._dynamo", "torch.export", "spillover.workflows.run"]
-    )
+    context.set_forkserver_preload(["pytest", "timm", "torch._dynamo", "torch.export", "spillover.jobs.run"])
     process = context.Process(target=work, args=arguments)
     process.start()
     process.join(120)
@@ -82,7 +80,7 @@ def disk_full():
 
 def small_run(data, out):
     victims, attack = ["tiny:Brightness", "tiny:dimmer"], spillover.attack("pgd+di", steps=2)
-    with patch.dict(scoring._CHUNK, cpu=4):
+    with patch.dict(attempt._PIECE, cpu=4):
         return spillover.run(data, "tiny:Brightness", attack, victims, out=out, batch_size=3, device="cpu")
 
 
@@ -146,7 +144,7 @@ def test_a_cut_off_image_is_made_again(run, tmp_path):
 def test_an_evaluation_scores_only_what_is_missing(run, tmp_path, monkeypatch):
     run(tmp_path / "run")
     predict, scored = Predictor.__call__, []
-    monkeypatch.setitem(scoring._CHUNK, "cpu", 4)
+    monkeypatch.setitem(attempt._PIECE, "cpu", 4)
 
     def counted(self, images, defend=None):
         scored.append(len(images))

@@ -7,8 +7,8 @@ import tiny
 from timm.models import cait, deit, densenet, pit, resnet, vision_transformer
 
 import spillover
-from spillover.workflows.reproducing.attacks import attack_of
-from spillover.workflows.reproducing.grid import grid_file, grid_names, load_grid
+from spillover.reproducing.attacks import attack_of
+from spillover.reproducing.grid import grid_file, grid_names, load_grid
 
 NARROW = {"img_size": 32, "patch_size": 16, "embed_dim": 8, "num_heads": 2}
 dense = partial(densenet.DenseNet, growth_rate=4, block_config=(2, 2, 2))

@@ -15,10 +15,11 @@ from torchvision.datasets import ImageFolder
 
 import spillover
 from spillover import SpilloverError
+from spillover.core.options import DataOptions
 from spillover.data.class_names import Classes, resolve
 from spillover.data.images import Framing
-from spillover.data.run_folder import RunFolder
 from spillover.data.sources import open_dataset
+from spillover.store.run_folder import RunFolder
 
 IMAGENET, PETS, NAMELESS = (
     Classes("net", 1000, None),
@@ -38,7 +39,7 @@ def lay_out(folder, images, tables=()):
 
 
 def labels(data, classes=IMAGENET, **options):
-    return [item.label for item in resolve(open_dataset(data, **options), classes).items]
+    return [item.label for item in resolve(open_dataset(data, DataOptions(**options)), classes).items]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,7 @@ def test_layouts(images, tables, classes, expected, tmp_path):
         ("a.png", {"labels.csv": "filename,label\na.png,cat\n"}, NAMELESS, "no names for them"),
         ("x/a.png y/a.png", {"val.txt": "a.png 1\n"}, IMAGENET, "could be x/a.png or y/a.png"),
         ("a.png", {"labels.xlsx": "PK"}, IMAGENET, "as 'CSV UTF-8'"),
-        ("a.png", {"notes.csv": "when,where\n"}, IMAGENET, "--ignore-labels"),
+        ("a.png", {"notes.csv": "when,where\n"}, IMAGENET, "ignore_labels=True"),
     ],
 )
 def test_an_unclear_layout_gets_its_reason(images, tables, classes, message, tmp_path):

@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import CPU, contents, even_path, levels, network_of
+from helpers import attacked, contents, crafter_of, even_path, levels, network_of
 from PIL import Image
 
 import spillover
 from spillover import SpilloverError, craft
-from spillover.engine.craft import Crafter
 
 METHODS = {method["name"]: method for method in spillover.list_methods()}
 IMAGES, LABELS = tiny.pictures(5).double(), torch.arange(5)
@@ -146,11 +145,8 @@ def test_a_refinement_with_nowhere_to_act_raises(names, build):
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name != "pas"])
 def test_the_listed_cost_is_what_the_engine_counts(name, model):
-    options = {"seed": 0, "device": CPU, "precision": "auto", "compile": None, "batch_size": None}
-    members = [model] * (2 if name == "svre" else 1)
-    crafter = Crafter(spillover.attack(name), members, (3, 32, 32), 1, **options)
-    crafter(IMAGES[:1], LABELS[:1], ["image"])
-    assert crafter.gradients_per_image == METHODS[name]["gradients"]
+    crafter = crafter_of(spillover.attack(name), [model] * (2 if name == "svre" else 1), 1)
+    assert attacked(crafter, IMAGES[:1], LABELS[:1]).gradients == METHODS[name]["gradients"]
 
 
 @pytest.fixture(scope="module", params=[0.0, torch.nan])

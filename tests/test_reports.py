@@ -20,10 +20,10 @@ from skimage import metrics
 from timm.data import ImageNetInfo
 
 import spillover
-from spillover.data.imagenet import imagenet_names
-from spillover.data.run_folder import Prediction, RunFolder
-from spillover.evaluation.visibility import psnr, ssim
-from spillover.workflows.reporting.tables import markdown_table
+from spillover.core.imagenet import imagenet_names
+from spillover.reporting.tables import markdown_table
+from spillover.reporting.visibility import psnr, ssim
+from spillover.store.run_folder import RunFolder
 
 AWKWARD = r"=<script>x</script>|\input{x}_$&%"
 
@@ -116,10 +116,9 @@ def test_psnr_and_ssim_are_scikit_images():
     clean = tiny.pictures(1).double().cumsum(3) / 32
     changed = clean + 0.05 * tiny.pictures(1, seed=1)
     pair = clean[0].numpy(), changed[0].numpy()
-    assert float(psnr(clean, changed)) == pytest.approx(metrics.peak_signal_noise_ratio(*pair, data_range=1))
-    assert float(ssim(clean, changed)) == pytest.approx(
-        metrics.structural_similarity(*pair, data_range=1, channel_axis=0)
-    )
+    last = [each.transpose(1, 2, 0) for each in pair]
+    assert psnr(*last) == pytest.approx(metrics.peak_signal_noise_ratio(*pair, data_range=1))
+    assert ssim(*last) == pytest.approx(metrics.structural_similarity(*pair, data_range=1, channel_axis=0))
 
 
 def test_the_page_stays_under_five_megabytes_at_ten_thousand_images(tmp_path):
@@ -136,8 +135,9 @@ def test_the_page_stays_under_five_megabytes_at_ten_thousand_images(tmp_path):
     (only,) = folder.read_samples()
     samples = [only._replace(source=f"{n}.png", label=n % 1000) for n in range(10_000)]
     folder.write_samples(samples)
-    folder.write_predictions(
-        Prediction(each.source, "tiny:Brightness", "", each.label, each.label, 0) for each in samples
+    summary = folder.read_summary()
+    folder.add_victim(
+        summary | {"victims": []}, summary["victims"][0], [each.label for each in samples], [0] * 10_000
     )
     folder.write_record(json.loads((folder.path / "run.json").read_text()) | {"classes": 1000})
 

@@ -13,11 +13,11 @@ from helpers import contents
 
 import spillover
 from spillover import BackwardPath
-from spillover.data.run_folder import RunFolder
 from spillover.engine.predictor import Predictor
-from spillover.workflows import scoring
-from spillover.workflows.reproducing import estimate, runner
-from spillover.workflows.reproducing.grid import load_grid
+from spillover.jobs import attempt, scoring
+from spillover.reproducing import estimate, runner
+from spillover.reproducing.grid import load_grid
+from spillover.store.run_folder import RunFolder
 
 FORMATS = Path(__file__).parent / "formats"
 GRID = """format_version = 1
@@ -81,12 +81,12 @@ def test_rows_share_their_clean_scores(grid, data, tmp_path, monkeypatch):
         files = sorted(tmp_path.glob(f"{name}/runs/*/predictions.csv"))
         return [file.read_text() for file in files], sum(len(call.args[1]) for call in decide.call_args_list)
 
-    monkeypatch.setitem(scoring._CHUNK, "cpu", 3)
+    monkeypatch.setitem(attempt._PIECE, "cpu", 3)
     shared, asked = scored("shared")
-    monkeypatch.setattr(scoring.Scorer, "_copy_from_twin", lambda *_: None)
+    monkeypatch.setattr(scoring.Scorer, "_answers_of_a_twin", lambda *_: [])
     apart, asked_apart = scored("apart")
-    # One victim, with and without JPEG, on the six images that lie in wholly clean chunks.
-    assert shared == apart and asked_apart - asked == 2 * 6
+    # One victim, with and without JPEG, on the eight clean images.
+    assert shared == apart and asked_apart - asked == 2 * 8
 
 
 def test_grids_share_their_clean_scores_and_skip_a_victim_that_no_cell_counts(grid, data, tmp_path):
@@ -98,7 +98,7 @@ def test_grids_share_their_clean_scores_and_skip_a_victim_that_no_cell_counts(gr
     (broken / "predictions.csv").touch()
 
     with (
-        patch.dict(scoring._CHUNK, cpu=4),
+        patch.dict(attempt._PIECE, cpu=4),
         patch.object(Predictor, "__call__", autospec=True, side_effect=Predictor.__call__) as predict,
     ):
         spillover.reproduce(grid, data, only="Own Both", **options)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich import progress as bars
@@ -70,7 +69,7 @@ def say(text: str) -> None:
     console.print(text, soft_wrap=True)
 
 
-def show_options(options: dict[str, Any]) -> Iterator[str]:
+def show_options(options: dict[str, object]) -> Iterator[str]:
     for name, default in options.items():
         shown = f"{default:.3g}" if isinstance(default, float) else str(default).lower()
         yield name if default in (None, ()) else f"{name}={shown}"
@@ -87,8 +86,8 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: 
 
 
 def print_run(path: Path) -> None:
-    from spillover.workflows.reporting import findings
-    from spillover.workflows.reporting.results import Results
+    from spillover.reporting import findings
+    from spillover.store.results import Results
 
     results = Results.open(path)
     say(f"{findings.headline(results)}\n{findings.cost(results)}")
@@ -100,6 +99,8 @@ def print_run(path: Path) -> None:
     if results.audit:
         verdict = findings.verdict(results)
         say("\n".join([verdict.headline, *verdict.details, findings.CAVEAT]))
+    for warning in findings.warnings(results):
+        say(f"Warning: {warning}")
     for note in findings.notes(results):
         say(f"Note: {note}")
     say(f"Report: {results.folder.report}")

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from spillover.core.budget import Budget, LInf
 from spillover.core.errors import require
-from spillover.core.rules import Dials, Refinement
+from spillover.core.rules import Checked, Dials, Refinement
 from spillover.core.sites import SiteMap
 from spillover.core.streams import Streams
 
@@ -54,6 +54,7 @@ class Sighting(NamedTuple):
 
     name: str
     weights_hash: str
+    identity: str
     side: int
     image_side: int
     sites: SiteMap | None
@@ -109,6 +110,14 @@ class FeatureLoss(Refinement, Protocol):
     def __call__(self, features: Tensor, reference: Any) -> Tensor: ...
 
 
+@runtime_checkable
+class Adaptive(Protocol):
+    """A refinement that waits to see the surrogates."""
+
+    def adapt(self, attack: "Attack", models: Sequence[Sighting]) -> tuple["Attack", list[str]]:
+        """The attack to run in this one's place, and notes on the choice."""
+
+
 class Ensemble(Protocol):
     def __call__(self, members: Sequence[Callable[[Tensor], Tensor]], images: Tensor) -> Tensor:
         """One set of logits from several surrogates."""
@@ -116,11 +125,7 @@ class Ensemble(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Attack:
-    """Make one with `spillover.attack`, and change its parts with `dataclasses.replace`.
-
-    A part that makes no sense in some attacks has a method `check(attack)`, which raises for those.
-    A refinement with a method `adapt(attack, sightings)` returns the attack to run in its place, and notes.
-    """
+    """Make one with `spillover.attack`, and change its parts with `dataclasses.replace`."""
 
     name: str = "custom"
     estimator: Estimator
@@ -151,7 +156,7 @@ class Attack:
             f"Copies multiply across transforms, to {self.copies} here; the limit is {MAX_COPIES}.",
         )
         for part in (self.estimator, *self.updates, self.loss, *self.transforms, *self.refinements):
-            if hasattr(part, "check"):
+            if isinstance(part, Checked):
                 part.check(self)
 
     @property
@@ -161,20 +166,3 @@ class Attack:
     @property
     def resolved_step_size(self) -> float:
         return self.budget.eps / self.steps if self.step_size is None else self.step_size
-
-    def describe(self) -> dict[str, Any]:
-        """Every setting of every part, as JSON values."""
-        return {**_describe(self), "step_size": self.resolved_step_size}
-
-
-def _describe(value: Any) -> Any:
-    if is_dataclass(value):
-        settings = {field.name: _describe(getattr(value, field.name)) for field in fields(value)}
-        return {"part": type(value).__name__, **settings}
-    if isinstance(value, tuple | list):
-        return [_describe(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _describe(item) for key, item in value.items()}
-    if value is None or isinstance(value, str | int | float):
-        return value
-    return getattr(value, "__qualname__", type(value).__qualname__)

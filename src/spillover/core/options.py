@@ -1,29 +1,156 @@
-"""Call a function with a spec's options, read as the types that it declares."""
+"""Every option, with its default and its help. Nothing here imports torch, so `--help` is instant."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from __future__ import annotations
 
-from pydantic import ValidationError, validate_call
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from spillover.core.errors import SpilloverError, require, unknown
-from spillover.core.spec import Value
+from spillover.core.keywords import Options, option
+from spillover.core.progress import SILENT, Progress
 
-Built = TypeVar("Built")
+if TYPE_CHECKING:
+    import torch
+
+    from spillover.core.attack import Attack
+
+ModelLike = str | Path | Callable[..., Any]
+Models = ModelLike | Sequence[ModelLike]
+Data = str | Path | Iterable[Any]
+# One side, or the height and the width.
+Size = int | tuple[int, int]
+DEFAULT_SURROGATE = "resnet50.a1_in1k"
 
 
-def call_with_options(name: str, build: Callable[..., Built], options: Mapping[str, Value]) -> Built:
-    known = inspect.signature(build).parameters
-    for option in options.keys() - known.keys():
-        raise unknown(f"option of {name}", option, known)
-    for option, parameter in known.items():
-        is_given = option in options or parameter.default is not parameter.empty
-        require(is_given, f"{name} needs its option {option}, as in {name}({option}=...).")
-    try:
-        return validate_call(build)(**options)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        advice = "write a list, as in [0, 1]" if fault["type"] == "tuple_type" else fault["msg"].lower()
-        raise SpilloverError(
-            f"{name}'s option {fault['loc'][0]} cannot be '{fault['input']}': {advice}."
-        ) from None
+@dataclass(frozen=True, kw_only=True)
+class BudgetOptions(Options):
+    eps: float | str | None = option(None, "The budget.", shown="16/255")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackOptions(BudgetOptions):
+    steps: int | None = option(None, "Steps of the attack.", int, shown="10")
+    step_size: float | str | None = option(None, "Such as 2/255.", shown="by attack")
+    norm: str = option("linf", "How the budget is measured.", metavar="linf|l2")
+    targeted: bool = option(False, "Aim at the label file's targets, or at seeded random ones.", bool)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeedOptions(Options):
+    seed: int = option(0, "Seeds every random draw.", int)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeOptions(Options):
+    size: Size | None = option(None, "The images' size.", Size, "SIDE|HxW", "the model's")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FramingOptions(SizeOptions):
+    resize: str = option("squash", "How images reach that size.", metavar="squash|crop")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(FramingOptions):
+    limit: int | None = option(None, "Use at most this many images.", int, "N")
+    label_base: int | None = option(None, "The first class's number.", int, "0|1", "by layout")
+    ignore_labels: bool = option(False, "Use the model's own predictions as labels.", bool)
+    skip_bad: bool = option(False, "Go on without unreadable images.", bool)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions(Options):
+    device: str | torch.device = option("auto", "auto, cpu, cuda, cuda:N or mps.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions(DeviceOptions):
+    batch_size: int | None = option(None, "Images per pass.", int, shown="automatic")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientOptions(BatchOptions, SeedOptions):
+    precision: str = option("auto", "For gradients; victims run in fp32.", metavar="auto|fp32|bf16|int8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CraftOptions(GradientOptions):
+    compile: bool | None = option(None, "Compile the surrogate.", bool | None, shown="if it pays")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgressOptions(Options):
+    progress: Progress = option(SILENT, "Told of each task as it advances.", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamOptions(ProgressOptions):
+    distributed: bool = option(False, "Every process of a torchrun job makes this call.", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(TeamOptions, CraftOptions, DataOptions, AttackOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(BatchOptions, SeedOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateRunOptions(TeamOptions, BatchOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainOptions(DeviceOptions, FramingOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateOptions(Options):
+    max_success: float | str | None = option(None, "Pass only if success is surely no higher.", str, "RATE")
+    baseline: str | Path | None = option(None, "Pass only if no worse than this earlier audit.", Path, "DIR")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditOptions(ProgressOptions, CraftOptions, DataOptions, GateOptions):
+    eps: float | str | None = option(None, "The largest budget, at which the gate judges.", shown="16/255")
+    thorough: bool = option(False, "More images, larger surrogates and more attacks.", bool)
+    classes: str | Path | Sequence[str] | None = option(None, "The model's classes in order.", Path, "FILE")
+    backbone: Models = option((), "Add the model that yours was fine-tuned from.", list[str], "MODEL")
+    surrogate: Models = option((), "Your own, in place of the public ones.", list[str], "MODEL")
+    fit: Data | None = option(None, "Other labelled images to fit surrogates on.", Path, "DATA")
+    attack: str | Attack | Sequence[str | Attack] = option((), "Transfer attacks.", list[str], "SPEC", "auto")
+    steps: int | None = option(None, "Steps of each transfer attack.", int, shown="10")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(TeamOptions, GradientOptions, DataOptions, BudgetOptions):
+    algorithm: str = option("gradient", "How to search.", metavar="gradient|tpe|random")
+    space: str = option("full", "The rules to weight, or their names joined by +.", metavar="paper|full")
+    skip_kernel: str = option("ones", "SkipConv's kernel.", metavar="ones|printed|summed|centre")
+    evaluations: int | None = option(None, "Image evaluations to spend.", int, shown="by algorithm")
+    seconds: float | None = option(
+        None, "Stop after this long. The result then varies with the machine.", float
+    )
+    memory_gb: float = option(2.0, "Memory for the forward passes that tpe and random replay.", float)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions(ProgressOptions, DeviceOptions, DataOptions, SeedOptions):
+    images: int = option(32, "Images that recipes race on.", int)
+    evaluations: int = option(360, "Image evaluations for the backward path.", int)
+    eps: float | str | None = option(None, "The budget to search at.", shown="8/255")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReproduceOptions(ProgressOptions, BatchOptions, DataOptions, SeedOptions):
+    dry_run: bool = option(False, "Only estimate the cost.", bool)
+    only: str | Sequence[str] = option((), "Rows to run, such as 'ViT-B *'.", list[str], "PATTERN")
+    stand_ins: bool = option(False, "Use similar weights where the exact ones do not load.", bool)
+    search_data: Data | None = option(None, "Images to search paths on.", Path, "DATA", "the last of DATA")
+    search_algorithm: str | None = option(None, "In place of the grid's.", metavar="gradient|tpe|random")
+    search_evaluations: int | None = option(None, "In place of the grid's.", int)

@@ -66,6 +66,7 @@ class Flow(NamedTuple):
     input_gradient: Tensor
 
 
+@runtime_checkable
 class BackwardRule(Protocol):
     """Edits the gradient that leaves a site. The forward pass is untouched."""
 
@@ -101,6 +102,14 @@ class Refinement(Protocol):
     def bind(self, sites: SiteMap) -> Binding: ...
 
 
+@runtime_checkable
+class Checked(Protocol):
+    """A part that makes no sense in some attacks."""
+
+    def check(self, attack: Any) -> None:
+        """Raise if this is one of them."""
+
+
 @dataclass(frozen=True)
 class OnMembers:
     """A refinement for some members of an ensemble, counted from 0."""
@@ -112,5 +121,5 @@ class OnMembers:
         return self.refinement.bind(sites)
 
     def check(self, attack: object) -> None:
-        if hasattr(self.refinement, "check"):
+        if isinstance(self.refinement, Checked):
             self.refinement.check(attack)

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from spillover.core.errors import Problems, SpilloverError, nearest, require, some
+from spillover.core.imagenet import IMAGENET_CLASSES, imagenet_names
 from spillover.data.dataset import Dataset
 from spillover.data.folders import CLASS_FOLDERS
-from spillover.data.imagenet import IMAGENET_CLASSES, imagenet_names
 
 _MOST_EXPLAINED = 20
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from spillover.core.errors import Problems, SpilloverError, require, some
+from spillover.core.keywords import spelled
 from spillover.core.progress import Progress
 from spillover.core.team import Team
-from spillover.data.images import Stored, verify
+from spillover.data.images import Framing, Stored, verify
 from spillover.data.pipeline import in_batches, read_ahead
+from spillover.store.records import DataEntry
 
 _CHECKED_AT_ONCE = 64
 
@@ -40,9 +42,17 @@ class Dataset:
     hash: str = ""
     scratch: object = field(default=None, repr=False)
 
-    def describe(self) -> dict[str, object]:
-        keys = ("labels_from", "label_base", "skipped", "notes", "hash")
-        return {"images": len(self.items), **{key: getattr(self, key) for key in keys}}
+    def describe(self, framing: Framing) -> DataEntry:
+        return {
+            "images": len(self.items),
+            "labels_from": self.labels_from,
+            "label_base": self.label_base,
+            "skipped": list(self.skipped),
+            "notes": list(self.notes),
+            "hash": self.hash,
+            "shape": list(framing.shape),
+            "resize": framing.resize,
+        }
 
     def unlabelled(self) -> "Dataset":
         items = [Item(item.source, item.path) for item in self.items]
@@ -69,7 +79,10 @@ class Dataset:
         named = some(faults.values(), 20, " ")
         require(good, named)
         with problems:
-            require(skip_bad or not faults, f"{named} Pass --skip-bad to go on without such files.")
+            require(
+                skip_bad or not faults,
+                f"{named} Pass {spelled('skip_bad', True)} to go on without such files.",
+            )
         return replace(self, items=good, skipped=tuple(faults), hash=digest.hexdigest())
 
 

@@ -33,8 +33,6 @@ SUFFIXES = (
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 4096
 _CROP_FRACTION = 0.875
-# One side, or the height and the width.
-Size = int | tuple[int, int]
 
 
 class Stored(Protocol):

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from spillover.core.errors import Problems, SpilloverError, require
+from spillover.core.keywords import spelled
 from spillover.data.dataset import Dataset, Item
 from spillover.data.folders import files_in
 from spillover.data.images import SUFFIXES
@@ -85,7 +86,7 @@ def _rows(path: Path, text: str) -> tuple[Layout, _Rows]:
     require(
         path.suffix.lower() == ".txt",
         f"{path} needs the columns 'filename' and 'label', or 'ImageId' and 'TrueLabel'. "
-        "If it holds no labels, pass --ignore-labels.",
+        f"If it holds no labels, pass {spelled('ignore_labels', True)}.",
     )
     # Caffe's lists have no header, and a name may hold spaces.
     return _PLAIN, (

@@ -1,12 +1,11 @@
 """Tell which layout some data has, and open it."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from spillover.core.errors import require, some
 from spillover.core.files import require_exists
+from spillover.core.options import Data, DataOptions
 from spillover.data.columnar import COLUMNAR_SUFFIXES, open_columnar
 from spillover.data.dataset import Dataset, Item
 from spillover.data.folders import files_in, open_folder, require_one_split
@@ -14,13 +13,12 @@ from spillover.data.images import SUFFIXES
 from spillover.data.in_memory import spool
 from spillover.data.label_files import KNOWN_NAMES, open_label_file
 
-Data = str | Path | Dataset | Iterable[Any]
+ALL = DataOptions()
 
 
-def open_dataset(
-    data: Data, *, label_base: int | None = None, limit: int | None = None, ignore_labels: bool = False
-) -> Dataset:
+def open_dataset(data: Data | Dataset, options: DataOptions = ALL) -> Dataset:
     """From a folder, label file, Parquet file or image; or a Dataset, DataLoader or pair of tensors."""
+    limit, label_base, ignore_labels = options.limit, options.label_base, options.ignore_labels
     require(limit is None or limit > 0, f"The limit must be at least 1; got {limit}.")
     require(label_base in (None, 0, 1), f"The label base must be 0 or 1; got {label_base}.")
     if isinstance(data, Dataset):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from spillover.core.attack import Attack, Batch, FeatureLoss
+from spillover.core.goal import Goal
 from spillover.core.rules import Dials, Pass, Role
 from spillover.core.streams import Streams
 from spillover.core.tensors import image_axes
@@ -94,7 +95,7 @@ class _Passes:
         batch, cues = self.owner.batch, Cues(dials, self.clean, self.pool, self._fooled.get(copy))
         logits = self.member(images, batch.streams, self._carried[copy], cues)
         if self.clean:
-            self._fooled[copy] = (logits.argmax(1) == batch.labels) == self.owner.attack.targeted
+            self._fooled[copy] = Goal(batch.labels, self.owner.attack.targeted).is_met_by(logits.argmax(1))
         return logits
 
     @torch.enable_grad()

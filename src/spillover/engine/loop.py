@@ -60,7 +60,7 @@ def _steps(attack: Attack, gradients: Gradients, batch: Batch) -> Tensor:
     return images
 
 
-class _StandIn:
+class _Costless:
     rules: Sequence[tuple[Site, Rule]] = ()
     dtype = torch.float32
 
@@ -69,11 +69,13 @@ class _StandIn:
 
 
 def passes_per_member(attack: Attack, members: int, channels: int) -> float:
-    """About how long a job is: two steps on a thumbnail, against stand-ins that cost nothing."""
+    """About how long a job is: two steps on a thumbnail, against members that cost nothing."""
     clean, labels = torch.full((1, channels, 16, 16), 0.5), torch.zeros(1, dtype=torch.long)
     streams = Streams.for_images(clean, 0, clean.device)
     short = replace(attack, steps=min(attack.steps, 2), loss=CrossEntropy(), transforms=())
-    outcome = attack_batch(short, [_StandIn()] * members, clean, labels, streams, lambda: Pool(clean, labels))
+    outcome = attack_batch(
+        short, [_Costless()] * members, clean, labels, streams, lambda: Pool(clean, labels)
+    )
     passes = outcome.gradients_per_image * attack.copies * attack.steps / short.steps / members
     require(
         passes <= MAX_GRADIENTS,

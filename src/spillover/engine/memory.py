@@ -19,7 +19,7 @@ class Batching:
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def attempt(self, work: Callable[[], Result]) -> Result:
+    def retry(self, work: Callable[[], Result]) -> Result:
         """Repeat `work`, which must read `size` afresh, until it fits."""
         while True:
             try:
@@ -36,7 +36,7 @@ class Batching:
     def over(self, count: int, work: Callable[[slice], Result]) -> Iterator[Result]:
         start = 0
         while start < count:
-            yield self.attempt(lambda: work(slice(start, start + self.size)))  # noqa: B023
+            yield self.retry(lambda: work(slice(start, start + self.size)))  # noqa: B023
             start += self.size
 
 

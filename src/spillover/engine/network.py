@@ -72,8 +72,9 @@ class Network:
     def sighting(self) -> Sighting:
         sites = None if self.capture_fault else self.sites
         side = min(self.classifier.size or self._framing.size)
+        model = self.classifier.describe(self._framing.shape, self.device)
         return Sighting(
-            self.classifier.name, self.classifier.weights_hash(), side, min(self._framing.size), sites
+            model["name"], model["weights_hash"], str(model["identity"]), side, min(self._framing.size), sites
         )
 
     def with_rules(self, rules: Sequence[tuple[Site, Rule]]) -> Graph:

@@ -33,7 +33,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     """`passes` counts forward and backward passes over all images; `flops` is for one forward pass."""
 
     device: torch.device
@@ -50,10 +50,10 @@ def check_precision(precision: str) -> None:
 
 
 def candidates(
-    job: Job, graph: Graph | None, rule_values: int, precision: str, compile: bool | None
+    work: Workload, graph: Graph | None, rule_values: int, precision: str, compile: bool | None
 ) -> Sequence[Plan]:
     """Plans from the fastest to the safest. The first whose gradient passes the check is used."""
-    can = abilities(job.device)
+    can = abilities(work.device)
     formats = ["bf16", "fp32"] if precision == "bf16" or (precision != "fp32" and can.fast_bf16) else ["fp32"]
     if graph is None:
         return [Plan(name) for name in formats]
@@ -64,7 +64,7 @@ def candidates(
         formats.insert(0, "int8")
     plans = []
     for name in formats:
-        compiles = _repays_compiling(job, graph, rule_values, name) if compile is None else compile
+        compiles = _repays_compiling(work, graph, rule_values, name) if compile is None else compile
         plans += [Plan(name, True, compiled) for compiled in ((True, False) if compiles else (False,))]
     return plans
 
@@ -81,17 +81,17 @@ def _int8_from(graph: Graph, in_bf16: bool) -> float:
     return next((threshold for threshold in thresholds if _suits_int8(graph, threshold)), 0)
 
 
-def _repays_compiling(job: Job, graph: Graph, rule_values: int, precision: str) -> bool:
-    if job.device.type != "cpu":
-        return job.repays_capture()
+def _repays_compiling(work: Workload, graph: Graph, rule_values: int, precision: str) -> bool:
+    if work.device.type != "cpu":
+        return work.repays_capture()
     saved = rule_values * _SAVED_PER_RULE_VALUE
     # With AVX2 alone, compiled conversions to int8 are no faster than torch's own.
-    if precision == "int8" and abilities(job.device).wide_vectors:
-        in_bf16 = abilities(job.device).fast_bf16
+    if precision == "int8" and abilities(work.device).wide_vectors:
+        in_bf16 = abilities(work.device).fast_bf16
         int8_from = _int8_from(graph, in_bf16)
         converted = sum(cost.values for cost in layer_costs(graph) if cost.gains_from_int8(int8_from))
         saved += converted * _SAVED_PER_INT8_VALUE * (1 if in_bf16 else 2)
-    saved *= job.passes
+    saved *= work.passes
     return saved > _COMPILER_START and saved > _COMPILER_START + _COMPILING_PER_LAYER * distinct_layers(graph)
 
 

@@ -11,7 +11,7 @@ from spillover.core.errors import CaptureError, require
 from spillover.core.numerics import true_fp32
 from spillover.engine.memory import Batching, keep_freed_memory
 from spillover.engine.network import Network
-from spillover.engine.plan import Job, Plan, choose_batch_size, lowering
+from spillover.engine.plan import Plan, Workload, choose_batch_size, lowering
 from spillover.graph.precision import lower
 from spillover.graph.program import Program
 from spillover.models.classifier import Classifier
@@ -39,7 +39,7 @@ class Predictor:
         self.classes = network.profile.classes
         self.batching = Batching(choose_batch_size(device, network.profile.flops, batch_size))
         self._forward = network.uncaptured(network.dtype)
-        if Job(device, count * _GAIN_OF_A_PREDICTION, network.profile.flops).repays_capture():
+        if Workload(device, count * _GAIN_OF_A_PREDICTION, network.profile.flops).repays_capture():
             with suppress(CaptureError):
                 how = lowering(Plan(captured=True), network.graph, device, network.dtype)
                 self._forward = Program(lower(network.graph, replace(how, backward=False)))

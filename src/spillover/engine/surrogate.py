@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 
 from spillover.core.errors import CaptureError, SpilloverError, first_line, raise_resource_error
+from spillover.core.options import CraftOptions
 from spillover.core.rules import Binding, Pass, Rule
 from spillover.core.sites import Site
 from spillover.core.streams import Streams
 from spillover.core.tensors import unit_length
 from spillover.engine.member import NO_CUES, Carried, Cues
 from spillover.engine.network import Network
-from spillover.engine.plan import Job, Plan, candidates, lowering
+from spillover.engine.plan import Plan, Workload, candidates, lowering
 from spillover.graph.capture import quiet
 from spillover.graph.compiler import compile_program
 from spillover.graph.cuda import Forward, Replayed
 from spillover.graph.hardware import abilities
 from spillover.graph.precision import lower
 from spillover.graph.program import Program
+from spillover.store.records import PreparedEntry
 
 # Rounding alone takes a deep ReLU network to about 0.6; a faulty kernel gives about 0.
 _LEAST_COSINE = 0.35
@@ -59,35 +61,38 @@ class Surrogate:
         logits, carried[:] = self.network.logits(self.forward, images, self.dtype, states)
         return logits
 
-    def describe(self) -> dict[str, Any]:
-        refinements = [dict(binding.settings) for binding in self.bindings if binding.rules]
-        return {"plan": asdict(self.plan), "gradient_cosine": self.cosine, "refinements": refinements}
+    def describe(self) -> PreparedEntry:
+        plan: Any = asdict(self.plan)
+        refinements: Any = [dict(binding.settings) for binding in self.bindings if binding.rules]
+        return {
+            "plan": plan,
+            "gradient_cosine": self.cosine,
+            "refinements": refinements,
+        }
 
 
 def prepare(
     network: Network,
     bindings: Sequence[Binding],
-    job: Job,
-    *,
-    precision: str,
-    compile: bool | None,
-    batch_size: int,
+    work: Workload,
+    options: CraftOptions,
     plan: Plan | None = None,
 ) -> Surrogate:
     """The fastest form whose gradient agrees with the plain one. A `plan` that was recorded goes first."""
+    precision, compile, batch_size = options.precision, options.compile, options.batch_size or 1
     rules = [pair for binding in bindings for pair in binding.rules]
     notes = [binding.note for binding in bindings if binding.note]
     if plan and plan.precision == "int8" and not abilities(network.device).exact_int8:
         plan = None
     graph = None
-    if rules or compile or precision == "int8" or (plan.captured if plan else job.repays_capture()):
+    if rules or compile or precision == "int8" or (plan.captured if plan else work.repays_capture()):
         try:
             graph = network.graph
         except CaptureError as error:
             notes.append(f"{error} It ran without the faster layers.")
     rule_values = sum(math.prod(site.shape) for site, _ in rules)
     plans = list(
-        candidates(job, graph, rule_values, "fp32" if network.dtype == torch.float64 else precision, compile)
+        candidates(work, graph, rule_values, "fp32" if network.dtype == torch.float64 else precision, compile)
     )
     surrogate = _first_faithful(
         network, rules, list(dict.fromkeys([plan, *plans])) if plan else plans, batch_size, notes

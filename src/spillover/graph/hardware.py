@@ -4,35 +4,25 @@ Feature flags mislead: bf16 may be emulated, or masked off by the environment. S
 timed once, and the verdict is kept on disk, which makes the choice the same on every later run.
 """
 
-import json
 import os
 import platform
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
 
 import torch
 
 from spillover.core.errors import SpilloverError, first_line
-from spillover.core.files import cache_folder, short_hash, write_json
+from spillover.core.files import cache_folder, short_hash
 from spillover.core.numerics import true_fp32
 from spillover.core.sites import Window
 from spillover.graph.kernels import Int8Kernel, Kernel
+from spillover.store.machine import CPU, Abilities
 
 _CLEAR_GAIN = 1.4
 # Matrix units such as AMX make bf16 so fast that converting to int8 costs more than it saves.
 _MATRIX_UNIT_GAIN = 3.5
-
-
-class Abilities(NamedTuple):
-    packed: bool = False
-    packed_bf16: bool = False
-    exact_int8: bool = False
-    fast_bf16: bool = False
-    fast_int8: bool = False
-    wide_vectors: bool = False
 
 
 def choose_device(
@@ -63,11 +53,11 @@ def abilities(device: torch.device) -> Abilities:
     masks = [os.environ.get(key) for key in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY")]
     machine = (platform.machine(), sorted(torch.cpu.get_capabilities().items()), torch.__version__, masks)
     path = cache_folder() / f"cpu-{short_hash(machine)}.json"
-    with suppress(OSError, ValueError, TypeError):
-        return Abilities(**json.loads(path.read_text()))
+    with suppress(SpilloverError):
+        return CPU.read(path)
     measured = _measure_cpu()
-    with suppress(OSError):
-        write_json(path, measured._asdict())
+    with suppress(OSError, SpilloverError):
+        CPU.write(path, measured)
     return measured
 
 
@@ -76,21 +66,21 @@ def _measure_cpu() -> Abilities:
     weight, values, window = torch.ones(512, 512, 1, 1), torch.ones(1, 512, 1, 512), Window((1, 1))
     fp32, bf16, int8 = Kernel(weight, window), Kernel(weight.bfloat16(), window), Int8Kernel(weight, window)
     halves, levels = values.bfloat16(), values.to(torch.uint8)
-    trials: dict[str, Callable[[], object]] = {
+    kernels: dict[str, Callable[[], object]] = {
         "plain": lambda: values @ weight[:, :, 0, 0],
         "fp32": lambda: fp32(values),
     }
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        trials["bf16"] = lambda: bf16(halves)
+        kernels["bf16"] = lambda: bf16(halves)
     with suppress(RuntimeError, AttributeError):
         if torch.allclose(int8(values), fp32(values), rtol=1e-3):
-            trials["int8"] = lambda: int8.kernel(levels, None, torch.float32)
+            kernels["int8"] = lambda: int8.kernel(levels, None, torch.float32)
     seconds = dict.fromkeys(("plain", "fp32", "bf16", "int8"), float("inf"))
     deadline = time.perf_counter() + 2
     for _ in range(60):
-        for name, trial in trials.items():
+        for name, kernel in kernels.items():
             start = time.perf_counter()
-            trial()
+            kernel()
             seconds[name] = min(seconds[name], time.perf_counter() - start)
         if time.perf_counter() > deadline:
             break
@@ -100,8 +90,8 @@ def _measure_cpu() -> Abilities:
     int8_gain = min(seconds["fp32"], seconds["bf16"]) / seconds["int8"]
     return Abilities(
         packed=True,
-        packed_bf16="bf16" in trials,
-        exact_int8="int8" in trials,
+        packed_bf16="bf16" in kernels,
+        exact_int8="int8" in kernels,
         fast_bf16=bf16_gain > _CLEAR_GAIN,
         fast_int8=int8_gain > _CLEAR_GAIN and bf16_gain < _MATRIX_UNIT_GAIN,
         wide_vectors=torch.backends.cpu.get_cpu_capability() == "AVX512",

@@ -6,7 +6,7 @@ from operator import getitem
 from torch.fx import Graph, Node
 
 from spillover.core.errors import require
-from spillover.core.rules import ForwardRule, Rule, TwinRule
+from spillover.core.rules import BackwardRule, ForwardRule, Rule, TwinRule
 from spillover.core.sites import Kind, Site
 from spillover.graph.attention import FUSED_ATTENTION, unfuse
 from spillover.graph.dataflow import image_share
@@ -55,7 +55,7 @@ def rewrite(captured: Graph, nodes: Mapping[Site, Node], rules: Sequence[tuple[S
         value = latest.get(node, node)
         if site in twins:
             value = _join(value, twins[site])
-        if backward := [index for index in indices if hasattr(rules[index][1], "backward")]:
+        if backward := [index for index in indices if isinstance(rules[index][1], BackwardRule)]:
             chain = tuple(rules[index][1] for index in backward), tuple(states[index] for index in backward)
             value = _reroute(value, site.kind in _OPERATORS, layout, *chain)
         for index in indices:

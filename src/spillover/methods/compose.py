@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from spillover import parts
 from spillover.core.attack import Attack
 from spillover.core.budget import L2, Budget, LInf
-from spillover.core.errors import SpilloverError, require, unknown
-from spillover.core.options import call_with_options
+from spillover.core.errors import SpilloverError, require, some, unknown
+from spillover.core.keywords import with_keywords
+from spillover.core.options import AttackOptions
 from spillover.core.rules import OnMembers
 from spillover.core.spec import Value, parse_number, parse_spec
+from spillover.core.spec_options import call_with_options
 from spillover.methods.recipe import METHODS, Recipe
 from spillover.methods.registry import find_method
 
@@ -31,20 +33,28 @@ class _Named(NamedTuple):
         )
 
 
-def attack(
-    spec: str,
-    *,
-    eps: float | str | None = None,
-    steps: int | None = None,
-    step_size: float | str | None = None,
-    norm: str = "linf",
-    targeted: bool = False,
-) -> Attack:
-    """Build an attack from a spec such as `fpr+di` or `amd(blocks=[0, 4], diversity=30)`.
+@with_keywords
+def attack(spec: str, *, options: AttackOptions) -> Attack:
+    """Build an attack. The defaults are FPR's: L-infinity 16/255, 10 steps of eps / steps, and momentum 1.
 
-    The defaults are FPR's protocol: L-infinity 16/255, 10 steps of eps / steps, and momentum 1.
+    Args:
+        spec: Methods joined by +, such as `fpr+di` or `amd(blocks=[0, 4], diversity=30)`.
+
+    Example:
+        >>> spillover.attack("mi+di", eps="8/255", steps=5).steps
+        5
     """
-    methods = [_named(name, options) for name, options in parse_spec(spec)]
+    return as_attack(spec, options)
+
+
+def as_attack(spec: str | Attack, options: AttackOptions) -> Attack:
+    if isinstance(spec, Attack):
+        given = [name for name, usual in vars(AttackOptions()).items() if getattr(options, name) != usual]
+        require(not given, f"The attack is already built; give {some(given)} to spillover.attack.")
+        return spec
+    require(isinstance(spec, str), f"An attack is a spec or an Attack; got {type(spec).__name__}.")
+    steps, step_size = options.steps, options.step_size
+    methods = [_named(*each) for each in parse_spec(spec)]
     methods.sort(key=lambda method: list(METHODS).index(method.name))
     _refuse_clashes(methods)
     settings = _settings(methods)
@@ -70,11 +80,11 @@ def attack(
             for _, recipe, members in methods
             for refinement in recipe.refinements
         ),
-        budget=_budget(norm, _number(eps, "eps")),
+        budget=budget_of(options.norm, options.eps),
         steps=settings["steps"] if steps is None else steps,
         step_size=_number(step_size, "The step size"),
         random_start=settings["random_start"],
-        targeted=targeted,
+        targeted=options.targeted,
     )
     least = settings["least_step"] * built.budget.eps
     return (
@@ -146,7 +156,8 @@ def _number(value: float | str | None, what: str) -> float | None:
     return parse_number(value, what) if isinstance(value, str) else value
 
 
-def _budget(norm: str, eps: float | None) -> Budget:
+def budget_of(norm: str, eps: float | str | None) -> Budget:
+    eps = _number(eps, "eps")
     if norm == "linf":
         return LInf() if eps is None else LInf(eps)
     if norm != "l2":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from spillover.core.errors import require
 
@@ -30,6 +30,15 @@ class Recipe:
     stands_alone: bool = False
 
 
+class MethodEntry(TypedDict):
+    name: str
+    summary: str
+    paper: str
+    needs: str
+    gradients: int
+    options: dict[str, object]
+
+
 @dataclass(frozen=True)
 class Method:
     name: str
@@ -38,7 +47,7 @@ class Method:
     needs: str
     gradients: int
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> MethodEntry:
         options = inspect.signature(self.build).parameters.values()
         return {
             "name": self.name,
@@ -60,7 +69,17 @@ def method(
 ) -> Callable[[Callable[..., Recipe]], Callable[..., Recipe]]:
     """Register a function as a method. Its keyword arguments are the method's options.
 
-    `gradients` is the cost per image at the defaults. It is only shown in lists: a run counts its own.
+    Args:
+        paper: Where it was published.
+        gradients: Its cost per image at the defaults. It is only shown in lists: a run counts its own.
+        needs: What it asks of a model, in words.
+
+    Example:
+        >>> def longer(*, steps: int = 20):
+        ...     return spillover.Recipe(suggests={"steps": steps})
+        >>> _ = spillover.method(gradients=20)(longer)
+        >>> spillover.attack("longer+di").steps
+        20
     """
 
     def register(build: Callable[..., Recipe]) -> Callable[..., Recipe]:

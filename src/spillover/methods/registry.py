@@ -2,11 +2,10 @@
 
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any
 
 from spillover.core.errors import SpilloverError, first_line, unknown
 from spillover.methods import catalog  # noqa: F401
-from spillover.methods.recipe import METHODS, Method
+from spillover.methods.recipe import METHODS, Method, MethodEntry
 
 
 @cache
@@ -28,7 +27,12 @@ def find_method(name: str) -> Method:
     return METHODS[name]
 
 
-def list_methods() -> list[dict[str, Any]]:
-    """Each method's name, summary, paper, needs, gradients per image, and options with their defaults."""
+def list_methods() -> list[MethodEntry]:
+    """Each method's name, summary, paper, needs, gradients per image, and options with their defaults.
+
+    Example:
+        >>> spillover.list_methods()[0]["name"]
+        'noise'
+    """
     _load_plugins()
     return [each.describe() for each in METHODS.values()]

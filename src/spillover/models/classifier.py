@@ -12,10 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from spillover.core.code_digest import code_digest
 from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require
+from spillover.core.files import short_hash
 from spillover.core.numerics import true_fp32, where_supported
 from spillover.models.foreign import Foreign
 from spillover.models.preprocessing import Preprocessing
+from spillover.models.tracing import operations_hash, tensor_bytes
+from spillover.store.records import ModelEntry
 
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -141,23 +145,23 @@ class Classifier(nn.Module):
         """Try the network on images shaped like these, and learn its channels if it cannot take theirs."""
         shape = like.shape[1:]
         if shape not in self._profiles:
-            trial = self.frozen(like.device)
+            copied = self.frozen(like.device)
             try:
-                self._profiles[shape] = trial._measure(shape)
+                self._profiles[shape] = copied._measure(shape)
             except SpilloverError as error:
                 raise_resource_error(error)
-                trial.channels = self.channels or (1 if shape[0] == 3 else 3)
+                copied.channels = self.channels or (1 if shape[0] == 3 else 3)
                 try:
-                    self._profiles[shape] = trial._measure(shape)
+                    self._profiles[shape] = copied._measure(shape)
                 except SpilloverError as again:
                     raise_resource_error(again)
                     raise error from error.__cause__
-                self.channels = trial.channels
+                self.channels = copied.channels
         return self._profiles[shape]
 
     @true_fp32()
     def _measure(self, shape: torch.Size) -> Profile:
-        images = torch.linspace(0, 1, shape.numel()).view(1, *shape).to(self.mean)
+        images = _ramp(shape).to(self.mean)
         try:
             with torch.no_grad():
                 inputs = self.preprocess(images)
@@ -226,7 +230,7 @@ class Classifier(nn.Module):
         digest = hashlib.sha256((self.foreign.identity if self.foreign else b"") + b"bgr" * self.bgr)
         for tensor in (*self.body.state_dict().values(), self.mean, self.std):
             if isinstance(tensor, Tensor):
-                digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                digest.update(tensor_bytes(tensor))
         return digest.hexdigest()
 
     def checksum(self) -> object:
@@ -234,8 +238,23 @@ class Classifier(nn.Module):
         tensors = [*self.parameters(), *self.buffers()]
         return repr(self.body), [(each.data_ptr(), each._version, each.sum().item()) for each in tensors]
 
-    def describe(self) -> dict[str, str | None]:
-        return {"name": self.name, "weights": self.weights, "weights_hash": self.weights_hash()}
+    @true_fp32()
+    def describe(self, shape: Sequence[int], device: torch.device) -> ModelEntry:
+        """Its `identity` covers what it computes on images of this shape: weights, code and preprocessing."""
+        like, weights, operations = torch.empty(0, *shape, device=device), self.weights_hash(), ""
+        if not self.foreign:
+            self.profile(like)
+            frozen = self.frozen(device)
+            operations = operations_hash(
+                frozen.body, frozen.preprocess(_ramp(like.shape[1:]).to(frozen.mean))
+            )
+        code = code_digest([getattr(each, "function", each) for each in self.modules()], with_values=False)
+        identity = short_hash((weights, self.size, self.class_names, operations, code))
+        return {"name": self.name, "weights": self.weights, "weights_hash": weights, "identity": identity}
+
+
+def _ramp(shape: torch.Size) -> Tensor:
+    return torch.linspace(0, 1, shape.numel()).view(1, *shape)
 
 
 def require_same_classes(name: str, classes: int, expected: int) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import nn
 
 from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require, unknown
 from spillover.core.files import require_exists
-from spillover.core.options import call_with_options
+from spillover.core.options import ModelLike, Models
 from spillover.core.spec import Value, parse_options
+from spillover.core.spec_options import call_with_options
 from spillover.models.classifier import Classifier
 from spillover.models.connection import Connection, without_secrets
 from spillover.models.exported import ExportedModel
@@ -22,9 +23,6 @@ from spillover.models.hubs import Loaded, from_hugging_face, from_timm, from_tor
 from spillover.models.onnx_file import OnnxModel
 from spillover.models.preprocessing import PRESETS
 from spillover.models.server import ServedModel
-
-ModelLike = str | Path | nn.Module | Callable[[torch.Tensor], Any]
-Models = ModelLike | Sequence[ModelLike]
 
 
 def load_model(
@@ -38,10 +36,21 @@ def load_model(
 ) -> Classifier:
     """Load a classifier, or wrap a module or a function.
 
-    `model` is a timm name, `TIMM_NAME@CHECKPOINT`, `torchvision:NAME`, `hf:REPO_OR_FOLDER`,
-    `package.module:factory`, `file.py:factory`, a `.pt2` or `.onnx` file, a server's URL, a module or a
-    function. Named models bring their own normalisation and input size. Others take [0, 1] images as they
-    are, unless `mean` and `std` are given. Options may follow a name, as in `model.onnx(input=0-255)`.
+    Named models bring their own normalisation and size. Others take [0, 1] images as they are.
+
+    Args:
+        model: A timm name, `TIMM_NAME@CHECKPOINT`, `torchvision:NAME`, `hf:REPO_OR_FOLDER`,
+            `package.module:factory`, `file.py:factory`, a `.pt2` or `.onnx` file, a server's URL, a module
+            or a function. Options may follow a name, as in `model.onnx(input=0-255)`.
+        mean: Subtracted from [0, 1] pixels.
+        std: What they are then divided by.
+        size: The side, or the height and width, that images are resized to.
+        name: What results call it.
+        class_names: Its classes in order.
+
+    Example:
+        >>> spillover.load_model("model.py:build", name="mine")(images).shape
+        torch.Size([4, 10])
     """
     options = {"mean": mean, "std": std, "size": size, "name": name, "class_names": class_names}
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
@@ -75,8 +84,8 @@ def load_unweighted(model: ModelLike) -> Classifier:
     return Classifier(network, name=model, **settings)
 
 
-def as_list(models: Models) -> list[ModelLike]:
-    return list(models) if isinstance(models, list | tuple) else [models]  # type: ignore[list-item]
+def as_list(one_or_more: object) -> list[Any]:
+    return list(one_or_more) if isinstance(one_or_more, list | tuple) else [one_or_more]
 
 
 def load_models(models: Models) -> list[Classifier]:

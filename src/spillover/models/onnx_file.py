@@ -43,6 +43,7 @@ class OnnxModel(Foreign):
         )
         kinds = [(_TYPES.get(each.type, torch.long).is_floating_point, len(each.shape)) for each in outputs]
         self.session, self.input, self.output = session, inputs[0].name, outputs[scores_among(kinds)].name
+        self.path = path
         self.class_names = json.loads(session.get_modelmeta().custom_metadata_map.get("class_names", "null"))
 
     def ask(self, batch: Tensor) -> Any:

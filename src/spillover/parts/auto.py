@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 from spillover.core.attack import Attack, FeatureLoss, Sighting
@@ -41,15 +42,16 @@ GENERAL = {
 }
 
 
-def cached_file(weights_hash: str) -> Path:
-    return cache_folder() / "recipes" / f"{weights_hash}.json"
+def cached_file(identity: str) -> Path:
+    """A recipe is searched with one release's loss and rules, so it is kept for that release."""
+    return cache_folder() / "recipes" / version("spillover") / f"{identity}.json"
 
 
 @cache
 def shipped() -> list[Tuning]:
     """The longest search first: that one serves other weights of its architecture."""
     return sorted(
-        map(Tuning.load, sorted(SHIPPED.glob("*.json"))), key=lambda each: -each.search["evaluations"]
+        map(Tuning.load, sorted(SHIPPED.glob("*.json"))), key=lambda each: -(each.search["evaluations"] or 0)
     )
 
 
@@ -63,7 +65,7 @@ def general_kind(model: Sighting) -> str:
 
 def recipe_for(model: Sighting) -> tuple[Tuning, str]:
     """The recipe, and the words for where it came from."""
-    if (file := cached_file(model.weights_hash)).is_file():
+    if (file := cached_file(model.identity)).is_file():
         return Tuning.load(file), "searched on this machine"
     kind, fingerprint = general_kind(model), model.sites and model.sites.fingerprint()
     alike = [each for each in shipped() if each.fingerprint == fingerprint and kind != "small images"]
@@ -75,7 +77,7 @@ def recipe_for(model: Sighting) -> tuple[Tuning, str]:
 
 @dataclass(frozen=True)
 class Auto:
-    """`steps` is what the budget buys on one surrogate. A `tuning` takes the place of the known recipes."""
+    """`steps` is what the gradients buy on one surrogate. A `tuning` takes the place of the known recipes."""
 
     steps: int = TUNED_STEPS
     tuning: Tuning | None = None

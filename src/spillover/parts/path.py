@@ -1,17 +1,13 @@
-"""A searched backward path: a refinement, and a small JSON file."""
+"""A searched backward path: a path file as a refinement."""
 
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass
 
 from spillover.core.errors import require, some, unknown
-from spillover.core.files import read_versioned, write_json
 from spillover.core.rules import Binding
 from spillover.core.sites import SiteMap
 from spillover.parts.path_rules import RULES, Weighted, knobs
 from spillover.parts.skip_paths import SKIP_KERNELS
-
-FORMAT_VERSION = 1
+from spillover.store.searches import PathFile
 
 
 def check_weights(weights: dict[str, dict[str, float]]) -> None:
@@ -23,35 +19,13 @@ def check_weights(weights: dict[str, dict[str, float]]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelRecord:
-    name: str
-    weights: str | None
-    weights_hash: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class BackwardPath:
-    """`weights` maps a site's name to its rules' weights; any that is left out is 0, the true gradient."""
-
-    surrogate: ModelRecord
-    fingerprint: str
-    validators: tuple[ModelRecord, ...]
-    skip_kernel: str
-    weights: dict[str, dict[str, float]]
-    search: dict[str, Any] = field(default_factory=dict)
-    result: dict[str, Any] = field(default_factory=dict, compare=False)
+class BackwardPath(PathFile):
+    """Made by `spillover.search`, or by `BackwardPath.load(file)`. It is a refinement."""
 
     def __post_init__(self) -> None:
         if self.skip_kernel not in SKIP_KERNELS:
             raise unknown("skip kernel", self.skip_kernel, SKIP_KERNELS)
         check_weights(self.weights)
-
-    @classmethod
-    def load(cls, file: str | Path) -> "BackwardPath":
-        return read_versioned(Path(file), cls, FORMAT_VERSION, "path file", "spillover search")
-
-    def save(self, file: str | Path) -> None:
-        write_json(Path(file), {"format_version": FORMAT_VERSION, **asdict(self)})
 
     def bind(self, sites: SiteMap) -> Binding:
         require(

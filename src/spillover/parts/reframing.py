@@ -10,19 +10,15 @@ from spillover.core.attack import MAX_COPIES, Batch
 from spillover.core.errors import require_in
 from spillover.core.tensors import beside
 from spillover.parts.warps import sample
+from spillover.store.searches import ViewRecord
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reframe:
+class Reframe(ViewRecord):
     """Scale each axis by its own factor, from 1 - `shrink` to 1 + `zoom`, and turn by up to `angle` degrees.
 
     A shrunk picture lands anywhere within the frame, padded with black; an enlarged one is cropped anywhere.
     """
-
-    shrink: float = 0.2
-    zoom: float = 0.0
-    angle: float = 0.0
-    copies: int = 1
 
     def __post_init__(self) -> None:
         require_in("The view's shrink", self.shrink, "[0, 0.9]")

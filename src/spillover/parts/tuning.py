@@ -1,35 +1,21 @@
 """A whole recipe for one surrogate: its edits, one view per step and the step size."""
 
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass
 
 from spillover.core.errors import require_in
-from spillover.core.files import read_versioned, write_json
 from spillover.core.rules import Binding, Rule
 from spillover.core.sites import Site, SiteMap
 from spillover.parts.fpr import DiversifyAttention, TokenMomentum
-from spillover.parts.path import ModelRecord, check_weights
+from spillover.parts.path import check_weights
 from spillover.parts.path_rules import Knob, Weighted, knobs
 from spillover.parts.reframing import Reframe
+from spillover.store.searches import EditsRecord, ModelRecord, RecipeFile
 
-FORMAT_VERSION = 1
 EVERY_SITE = "*"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Edits:
-    """AMD on `blocks`, MTE unless `scale` is 1 and `decay` 0, and a backward path.
-
-    `weights` maps a site's name, or "*" for all the others, to its rules' weights.
-    """
-
-    blocks: tuple[int, ...] = ()
-    diversity: float = 25.0
-    scale: float = 1.0
-    decay: float = 0.0
-    weights: dict[str, dict[str, float]] = field(default_factory=dict)
-
+class Edits(EditsRecord):
     def __post_init__(self) -> None:
         check_weights(self.weights)
 
@@ -57,28 +43,12 @@ class Edits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tuning:
-    """`step` is a share of the budget, for ten steps. The fields after `edits` describe its search."""
-
-    step: float
+class Tuning(RecipeFile):
     view: Reframe
     edits: Edits
-    surrogate: ModelRecord | None = None
-    fingerprint: str = ""
-    validators: tuple[ModelRecord, ...] = ()
-    command: str = ""
-    search: dict[str, Any] = field(default_factory=dict)
-    result: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         require_in("A recipe's step", self.step, "(0, 1]")
-
-    @classmethod
-    def load(cls, file: str | Path) -> "Tuning":
-        return read_versioned(Path(file), cls, FORMAT_VERSION, "recipe file", "spillover tune")
-
-    def save(self, file: str | Path) -> None:
-        write_json(Path(file), {"format_version": FORMAT_VERSION, **asdict(self)})
 
 
 @dataclass(frozen=True)

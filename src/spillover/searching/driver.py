@@ -1,6 +1,5 @@
 """Run any search algorithm to its budget, scoring its leaders on held-out images along the way."""
 
-import json
 import math
 import time
 from collections.abc import Sequence
@@ -10,13 +9,13 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from spillover.core.errors import SpilloverError, require, some
-from spillover.core.files import differences, write_json
 from spillover.core.progress import Progress
 from spillover.core.team import ALONE, Team
 from spillover.parts.path_rules import Knob
 from spillover.searching.objective import Objective, Tally
 from spillover.searching.selection import Finalist, choose
+from spillover.store.resume import require_same
+from spillover.store.searches import UNFINISHED, SearchRequest
 
 _REVIEWS = 4
 _SECONDS_BETWEEN_SAVES = 2.0
@@ -47,27 +46,18 @@ class Algorithm(Protocol):
 
 
 class Checkpoint:
-    """A search's state on disk, valid only for the same `settings`. Without a file it keeps nothing."""
+    """A search's state on disk, valid only for the same `request`. Without a file it keeps nothing."""
 
-    def __init__(self, file: Path | None, settings: dict[str, Any]) -> None:
-        self.file, self.settings, self.state = file, settings, None
+    def __init__(self, file: Path | None, request: SearchRequest) -> None:
+        self.file, self.request, self.state = file, request, None
         if file and file.exists():
-            try:
-                saved = json.loads(file.read_bytes())
-                changes, self.state = list(differences(saved["settings"], settings)), saved["state"]
-            except (ValueError, KeyError, TypeError):
-                raise SpilloverError(
-                    f"{file} is not a search's checkpoint. Move it away to start again."
-                ) from None
-            require(
-                not changes,
-                f"{file} holds an unfinished search with other settings: {some(changes, 3, '; ')}. "
-                "Delete it to start again.",
-            )
+            saved, holds = UNFINISHED.read(file), f"{file} holds an unfinished search with other settings"
+            require_same(saved["settings"], request, holds, "Delete it to start again.")
+            self.state = saved["state"]
 
-    def save(self, state: dict[str, Any]) -> None:
+    def save(self, state: object) -> None:
         if self.file:
-            write_json(self.file, {"settings": self.settings, "state": state})
+            UNFINISHED.write(self.file, {"settings": self.request, "state": state})
 
     def fresh_journal(self, team: Team) -> Path | None:
         """Where the processes of a team share their trials. It is rebuilt from the state on every start."""

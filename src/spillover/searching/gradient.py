@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from spillover.core.errors import BrokenGradientError
+from spillover.core.keywords import spelled
 from spillover.searching.driver import Task
 
 _FIRST_RATE, _LAST_RATE = 0.05, 0.01
@@ -44,7 +45,9 @@ class GradientSearch:
             self.adam.step()
             self.weights.clamp_(min=self.lowest).clamp_(max=1)
         elif self.steps == 0:
-            raise BrokenGradientError("The search's first gradient was NaN or infinite. Try --algorithm tpe.")
+            raise BrokenGradientError(
+                f"The search's first gradient was NaN or infinite. Try {spelled('algorithm', 'tpe')}."
+            )
         self.steps += 1
         return len(rows)
 

@@ -3,19 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from spillover.core.budget import LInf
 from spillover.core.errors import BrokenGradientError
-from spillover.core.rules import Pass, Rule
-from spillover.core.sites import DERIVED, Site
+from spillover.core.goal import Goal
+from spillover.core.options import CraftOptions
+from spillover.core.rules import Pass
+from spillover.core.sites import DERIVED
 from spillover.core.streams import Streams
 from spillover.core.tensors import divide, image_mean
 from spillover.engine.network import Network
-from spillover.engine.plan import Job, Plan, lowering
+from spillover.engine.plan import Plan, Workload, lowering
 from spillover.engine.surrogate import Surrogate, prepare
 from spillover.graph.hardware import abilities
 from spillover.graph.precision import lower
@@ -23,7 +25,14 @@ from spillover.graph.program import Program
 from spillover.models.classifier import Classifier
 from spillover.parts.losses import CrossEntropy
 from spillover.parts.path_rules import Knob, Weighted
-from spillover.parts.reframing import STILL, Reframe
+from spillover.parts.reframing import STILL
+from spillover.parts.tuning import Tuning
+
+
+class SearchImages(NamedTuple):
+    levels: Tensor
+    labels: Tensor
+    names: Sequence[str]
 
 
 class Tally(NamedTuple):
@@ -63,14 +72,16 @@ def prepared_judges(
     batch_size: int,
 ) -> list[Surrogate]:
     networks = (Network(validator, shape, beside.device) for validator in validators)
-    options: dict[str, Any] = {"precision": precision, "compile": False, "batch_size": batch_size}
-    return [prepare(each, (), Job(each.device, passes, each.profile.flops), **options) for each in networks]
+    options = CraftOptions(precision=precision, compile=False, batch_size=batch_size)
+    return [
+        prepare(each, (), Workload(each.device, passes, each.profile.flops), options) for each in networks
+    ]
 
 
 class Objective:
     """The search images, as 8-bit levels, with the surrogate and validators that score paths on them.
 
-    The `forward_rules` are on in every pass, and `slope` looks through the `view`.
+    The forward edits of the recipe `beside` are on in every pass, and `slope` looks through its view.
     """
 
     def __init__(
@@ -78,19 +89,19 @@ class Objective:
         network: Network,
         knobs: Sequence[Knob],
         validators: Sequence[Surrogate],
-        data: tuple[Tensor, Tensor, Sequence[str]],
+        data: SearchImages,
         budget: LInf,
         precision: str,
         memory: float,
-        forward_rules: Sequence[tuple[Site, Rule]] = (),
-        view: Reframe = STILL,
+        beside: Tuning | None = None,
     ) -> None:
         self.network, self.validators, self.budget = network, validators, budget
         self.levels, self.labels, self.names = data
         how = lowering(Plan(precision, captured=True), network.graph, network.device, network.dtype)
         # Fused attention has no second derivative.
         how = replace(how, fused_attention=False)
-        self._forward_rules, self._view = forward_rules, view
+        forward_rules = beside.edits.forward_rules(network.sites) if beside else []
+        self._forward_rules, self._view = forward_rules, beside.view if beside else STILL
         rules = [*forward_rules, *((knob.site, Weighted(knob.edit)) for knob in knobs)]
         self._program = Program(lower(network.with_rules(rules), how))
         self._dtype, self._count = how.dtype, len(knobs)
@@ -154,7 +165,7 @@ class Objective:
         no_streams = Streams((), (), images.device)
         logits = [validator(adversarial, no_streams, []) for validator in self.validators]
         losses = torch.stack([CrossEntropy()(each, labels) for each in logits])
-        return losses, torch.stack([each.argmax(1) != labels for each in logits]).float()
+        return losses, torch.stack([Goal(labels).is_met_by(each.argmax(1)) for each in logits]).float()
 
     def _check(self, gradient: Tensor, rows: Sequence[int], weights: Tensor) -> None:
         """A path may ruin the gradient and score badly for it, but the unchanged model must not."""

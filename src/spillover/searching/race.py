@@ -1,60 +1,50 @@
 """Score recipes by whole attacks on the validators, and drop a loser early."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from spillover.engine.craft import Crafter
-from spillover.engine.predictor import Predictor
+from spillover.core.goal import Goal
+from spillover.core.options import CraftOptions
+from spillover.engine.crafter import Crafter
 from spillover.methods.compose import attack
-from spillover.models.classifier import Classifier
 from spillover.parts.auto import Auto
 from spillover.parts.losses import Margin
 from spillover.parts.tuning import Tuning
 from spillover.searching.driver import Checkpoint
+from spillover.searching.inputs import SearchInputs
 
 # A margin counts for less the further it is from the boundary, on this scale of logits.
 _MARGIN_SCALE = 6.0
 
 
-@dataclass
 class Race:
-    """`margins` keeps every score, so that a search which starts again replays them at no cost."""
+    """Its `state` keeps every score, so that a search which starts again replays them at no cost."""
 
-    surrogate: Classifier
-    validators: Sequence[Predictor]
-    levels: Tensor
-    labels: Tensor
-    names: Sequence[str]
-    eps: float
-    seed: int
-    checkpoint: Checkpoint
-    state: dict[str, dict] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.state = self.checkpoint.state or {"margins": {}, "path": {}}
+    def __init__(self, inputs: SearchInputs, checkpoint: Checkpoint) -> None:
+        self.inputs, self.checkpoint, self.state = (
+            inputs,
+            checkpoint,
+            checkpoint.state or {"margins": {}, "path": {}},
+        )
+        self.eps, self.seed = checkpoint.request["search"]["eps"], checkpoint.request["search"]["seed"]
+        self.validators = [inputs.job.predictor(each, inputs.shape) for each in inputs.validators]
 
     def margins(self, tuning: Tuning, rows: Sequence[int]) -> Tensor:
         """(validator, image): how far the best wrong class leads after the attack."""
-        key = repr((tuning.step, tuning.view, tuning.edits, rows))
+        key, (job, surrogate, _, (levels, labels, names)) = (
+            repr((tuning.step, tuning.view, tuning.edits, rows)),
+            self.inputs,
+        )
         if key not in self.state["margins"]:
             built = replace(attack("auto", eps=self.eps), refinements=(Auto(tuning=tuning),))
-            choices: dict[str, Any] = {
-                "seed": self.seed,
-                "precision": "auto",
-                "compile": False,
-                "batch_size": None,
-            }
-            device, labels = self.validators[0].network.device, self.labels[rows]
-            crafter = Crafter(
-                built, [self.surrogate], self.levels.shape[1:], len(self.levels), device=device, **choices
-            )
-            adversarial = crafter(self.levels[rows] / 255, labels, [self.names[row] for row in rows])
+            options = CraftOptions(seed=self.seed, compile=False)
+            crafter = Crafter(built, [surrogate], self.inputs.shape, len(levels), job.device, options)
+            made = crafter(levels[rows] / 255, Goal(labels[rows]), [names[row] for row in rows]).adversarial
             self.state["margins"][key] = [
-                Margin()(each.outputs(adversarial), labels).tolist() for each in self.validators
+                Margin()(each.outputs(made), labels[rows]).tolist() for each in self.validators
             ]
             self.checkpoint.save(self.state)
         return torch.tensor(self.state["margins"][key])

@@ -1,0 +1,90 @@
+"""Turn a function and its options' declarations into a command."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer import Argument, Option
+
+from spillover.cli.display import IS_DISTRIBUTED, progress
+from spillover.core import options as concerns
+from spillover.core.errors import require
+from spillover.core.keywords import Options
+
+Result = TypeVar("Result")
+app = typer.Typer(
+    help="Measure how well image classifiers stand up to adversarial examples made on other models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_PANELS: dict[str, type[Options]] = {
+    "Gate": concerns.GateOptions,
+    "Attack": concerns.AttackOptions,
+    "Data": concerns.DataOptions,
+    "Computing": concerns.CraftOptions,
+}
+
+Data = Annotated[Path, Argument(metavar="DATA", help="A folder, a label file, a Parquet file or one image.")]
+Surrogate = Annotated[str, Option(metavar="MODEL", help="The model whose gradients are used.")]
+Validators = Annotated[
+    list[str], Option(metavar="MODEL", help="A model that scores what is found. May be repeated.")
+]
+Victims = Annotated[list[str], Option(metavar="MODEL", help="A model to score. May be repeated.")]
+Defenses = Annotated[
+    list[str],
+    Option(metavar="SPEC", help="Also score victims behind jpeg, bit-depth, resize-pad, nrp or hgd."),
+]
+RunOut = Annotated[
+    Path, Option(metavar="DIR", help="The folder to write. The same command again resumes it.")
+]
+
+
+def command(
+    kind: type[Options] = Options, **settings: Any
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The function's `**options` gets a flag for each of `kind`'s fields."""
+
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        signature = inspect.signature(function)
+        own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        flags = [_flag(each.name, each.default, *each.metadata["help"]) for each in fields(kind)]
+        function.__signature__ = signature.replace(parameters=[*own, *filter(None, flags)])  # type: ignore[attr-defined]
+        return app.command(**settings)(function)
+
+    return register
+
+
+def _flag(
+    name: str, default: Any, text: str, kind: Any, metavar: str, shown: str
+) -> inspect.Parameter | None:
+    if kind is None:
+        return None
+    panel = next((title for title, concern in _PANELS.items() if name in concern.__dataclass_fields__), None)
+    names, parser = [f"--{name.replace('_', '-')}"] * (kind is bool), _size if kind == concerns.Size else None
+    flag = Option(
+        *names, help=text, metavar=metavar, show_default=shown or True, rich_help_panel=panel, parser=parser
+    )
+    default, annotation = (
+        list(default) if default == () else default,
+        Annotated[Any if parser else kind, flag],
+    )
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _size(text: str) -> int | tuple[int, ...]:
+    require(
+        re.fullmatch(r"\d{1,9}(x\d{1,9})?", text), f"Write the size as 224, or as HEIGHTxWIDTH; got '{text}'."
+    )
+    return int(text) if text.isdecimal() else tuple(map(int, text.split("x")))
+
+
+def watched(function: Callable[..., Result], *arguments: object, **options: object) -> Result:
+    """Call a library function under a progress bar, and as one of torchrun's processes if it can be."""
+    team = {"distributed": IS_DISTRIBUTED} if "distributed" in inspect.signature(function).parameters else {}
+    with progress() as listener:
+        return function(*arguments, **options, **team, progress=listener)

@@ -1,0 +1,115 @@
+"""The commands that attack, score and report."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Exit, Option
+
+import spillover
+from spillover.cli.commands import Data, Defenses, RunOut, Victims, app, command, watched
+from spillover.cli.display import print_run, print_table, say
+from spillover.core.errors import require
+from spillover.core.options import (
+    DEFAULT_SURROGATE,
+    AuditOptions,
+    EvaluateRunOptions,
+    ReproduceOptions,
+    RunOptions,
+)
+
+_GATE_FAILED = 3
+_GRIDS = "fpr-table-2 to 6, 8 or 9; fpr-figure-3 or 4; pas-table-1 to 4; pas-figure-7 or 8; or a grid file."
+Surrogates = Annotated[
+    list[str], Option(metavar="MODEL", help="Several make an ensemble.", show_default=DEFAULT_SURROGATE)
+]
+Spec = Annotated[str, Option(metavar="SPEC", help="Methods joined by +, such as fpr or mi+di.")]
+
+
+@command()
+def demo(out: RunOut = Path("spillover-demo")) -> None:
+    """Attack a small pretrained model on four bundled photographs, and write a report."""
+    watched(spillover.demo, out)
+    print_run(out)
+
+
+@command(AuditOptions)
+def audit(
+    data: Data,
+    model: Annotated[
+        str, Option("--model", metavar="MODEL", help="Your model: a name, file, factory or URL.")
+    ],
+    out: RunOut,
+    **options: Any,
+) -> None:
+    """Find how easily your model is fooled by someone who does not have it."""
+    result = watched(spillover.audit, data, model, out=out, **options)
+    print_run(out)
+    if not result["passed"]:
+        raise Exit(_GATE_FAILED)
+
+
+@command(RunOptions)
+def run(
+    context: Context,
+    data: Data,
+    out: RunOut,
+    surrogate: Surrogates = [],
+    attack: Spec = "auto",
+    victim: Victims = [],
+    defense: Defenses = [],
+    **options: Any,
+) -> None:
+    """Make adversarial images on a surrogate, and score victims on them."""
+    require(
+        victim or context.info_name == "craft", "run needs a --victim. To make the images alone, use craft."
+    )
+    watched(spillover.run, data, surrogate, attack, victim, out=out, defense=defense, **options)
+    print_run(out)
+
+
+app.command("craft", help="Make adversarial images on a surrogate, to score later.")(run)
+
+
+@command(EvaluateRunOptions)
+def evaluate(
+    run: Annotated[Path, Argument(metavar="RUN", help="A finished run folder.")],
+    victim: Victims,
+    defense: Defenses = [],
+    **options: Any,
+) -> None:
+    """Score more victims on a run's images."""
+    watched(spillover.evaluate_run, run, victim, defense=defense, **options)
+    print_run(run)
+
+
+@command()
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Finished runs or audits.")],
+    out: Annotated[Path, Option(metavar="FILE", help="Ends in .html, .md, .csv or .tex.")],
+) -> None:
+    """Compare runs or audits, with paired differences from the first."""
+    spillover.report(runs, out=out)
+    say(f"Report: {out}")
+
+
+@command(ReproduceOptions)
+def reproduce(
+    name: Annotated[str, Argument(metavar="NAME", help=_GRIDS)],
+    data: Data,
+    out: RunOut,
+    use: Annotated[list[str], Option(metavar="NAME=SPEC", help="Supply a model or a defence.")] = [],
+    **options: Any,
+) -> None:
+    """Run a table or figure of FPR or PAS, and show it beside the published values."""
+    from spillover.reporting.reproductions import table
+
+    require(all("=" in each for each in use), "Write --use as NAME=SPEC, as in --use RN-18=resnet18.a1_in1k.")
+    result = watched(
+        spillover.reproduce, name, data, out=out, use=dict(each.split("=", 1) for each in use), **options
+    )
+    say(result["title"])
+    print_table(*table(result))
+    for note in result["notes"]:
+        say(f"Note: {note}")
+    if not result["dry_run"]:
+        say(f"Saved in {out}")

@@ -1,0 +1,1 @@
+"""Defences, which stand in front of any victim."""

@@ -1,0 +1,1 @@
+"""Open and check inputs, make attempts, and score them. `run` is one attempt."""

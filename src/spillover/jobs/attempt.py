@@ -1,0 +1,113 @@
+"""An attempt: one attacker on some images, saved and scored. It goes on from wherever it was stopped."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from spillover.core.attacker import Attacker
+from spillover.core.errors import require
+from spillover.core.goal import Goal
+from spillover.core.tensors import to_levels
+from spillover.data.images import Framing, Stored, save_image
+from spillover.data.pipeline import in_batches, io_workers, read_ahead, write_behind
+from spillover.engine.predictor import Defend, Predictor
+from spillover.jobs.job import Job
+from spillover.store.ledger import Ledger
+from spillover.store.records import Sample
+from spillover.store.run_folder import RunFolder
+
+# Answers are saved, and shared among processes, in pieces of this many images.
+_PIECE = {"cpu": 32, "cuda": 256}
+_ASKED_AGAIN = 32
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """`samples` holds some rows of `folder`, and names the files that their images go in."""
+
+    job: Job
+    folder: RunFolder
+    framing: Framing
+    samples: Mapping[int, Sample]
+
+    def is_made(self, row: int) -> bool:
+        return all(map(self.folder.has_image, (self.samples[row].clean, self.samples[row].adversarial)))
+
+    def craft(
+        self,
+        task: str,
+        attacker: Attacker,
+        sources: Sequence[Stored],
+        costs: Ledger,
+        at_least_once: bool = False,
+    ) -> None:
+        """Make the missing images from `sources`. `costs` gets each one's gradients, queries and seconds."""
+        job, team = self.job, self.job.team
+        # Whole batches are redone, so that rounding is as in an unbroken run with any number of processes.
+        batches = in_batches(list(self.samples), team.of_leader(attacker.batch_size))
+        missing = [rows for rows in batches if team.leads and not all(map(self.is_made, rows))]
+        missing = team.of_leader(missing or batches[-1:] * at_least_once)
+        job.progress.start(task, len(self.samples), len(self.samples) - sum(map(len, missing)))
+        mine, workers = team.share(missing), io_workers(job.device)
+        images = read_ahead(lambda rows: self.framing.read_all([sources[row] for row in rows]), mine, workers)
+
+        def save(rows: Sequence[int], spent: list[list[float]], clean: Tensor, adversarial: Tensor) -> None:
+            costs.write(rows, spent)
+            for row, before, after in zip(rows, clean, adversarial, strict=True):
+                if not self.folder.has_image(self.samples[row].clean):
+                    save_image(before, self.folder.path / self.samples[row].clean)
+                save_image(after, self.folder.path / self.samples[row].adversarial)
+
+        with write_behind(workers) as submit:
+            for rows, clean in zip(mine, images, strict=True):
+                batch, start = [self.samples[row] for row in rows], time.perf_counter()
+                goal = Goal(torch.tensor([each.goal.classes for each in batch]), batch[0].goal.targeted)
+                adversarial, *counts = attacker(clean, goal, [each.source for each in batch])
+                seconds = (time.perf_counter() - start) / len(rows) / team.size
+                spent = [[*each, seconds] for each in torch.stack(counts, 1).tolist()]
+                submit(save, rows, spent, to_levels(clean), to_levels(adversarial))
+                job.progress.advance(len(rows) * team.size)
+        team.wait()
+
+    def answers(
+        self,
+        task: str,
+        predict: Predictor,
+        files: Mapping[int, str],
+        saved: Ledger,
+        defend: Defend | None = None,
+    ) -> dict[int, int]:
+        """The victim's answer for each of the saved `files`. `saved` holds those already given."""
+        job, team = self.job, self.job.team
+        known = team.of_leader(saved.read() if team.leads else {})
+        if not defend:
+            earlier = {files[row]: int(known[row][0]) for row in reversed([*files]) if row in known}
+            self.require_same_answers(predict, earlier)
+        left = [row for row in files if row not in known]
+        job.progress.start(task, len(files), len(files) - len(left))
+        mine = team.share(in_batches(left, _PIECE.get(job.device.type, _PIECE["cpu"])))
+        images = read_ahead(partial(self._read, files.__getitem__), mine, io_workers(job.device))
+        for rows, batch in zip(mine, images, strict=True):
+            saved.write(rows, predict(batch, defend)[:, None].tolist())
+            job.progress.advance(len(rows) * team.size)
+        team.wait()
+        known = team.of_leader(saved.read() if team.leads else {})
+        return {row: int(known[row][0]) for row in files}
+
+    def require_same_answers(self, predict: Predictor, earlier: Mapping[str, int]) -> None:
+        """A server or a function can change behind its name, so some saved answers are asked for again."""
+        model = predict.network.classifier
+        if model.is_opaque and (files := list(filter(self.folder.has, earlier))[:_ASKED_AGAIN]):
+            model.forget()
+            require(
+                predict(self._read(str, files)).tolist() == [earlier[file] for file in files],
+                f"{model.name} no longer gives the answers that {self.folder.path} holds, so it is another "
+                "model now. Choose a new folder.",
+            )
+
+    def _read(self, name_of: Callable[..., str], keys: Sequence[object]) -> Tensor:
+        return self.framing.read_all([self.folder.path / name_of(key) for key in keys])

@@ -1,0 +1,111 @@
+"""Craft and score tensors, with no folder."""
+
+import sys
+import warnings
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from spillover.core.attack import Attack
+from spillover.core.errors import WeakerAttackWarning, require
+from spillover.core.goal import Goal
+from spillover.core.keywords import with_keywords
+from spillover.core.options import CraftOptions, EvaluateOptions, ModelLike, Models
+from spillover.core.statistics import Score
+from spillover.data.tensors import Labels, checked_images, checked_labels
+from spillover.defenses import stages
+from spillover.engine.crafter import Crafter
+from spillover.jobs.job import started
+from spillover.methods import compose
+from spillover.models.loaders import load_model, load_models
+
+
+@with_keywords
+def craft(
+    attack: str | Attack,
+    surrogate: Models,
+    images: Tensor,
+    labels: Labels,
+    *,
+    targets: Labels | None = None,
+    options: CraftOptions,
+) -> Tensor:
+    """Adversarial versions of some images, in [0, 1] on the 1/255 grid, and on the images' device.
+
+    For a long loop of short calls, pass `compile=True`.
+
+    Args:
+        attack: A spec or an Attack.
+        surrogate: The model to attack. Several make a logit ensemble.
+        images: Floats in [0, 1], shaped (batch, channel, height, width).
+        labels: Their classes.
+        targets: The classes to aim at, for a targeted attack.
+
+    Example:
+        >>> adversarial = spillover.craft("mi", "model.py:build", images, labels)
+        >>> round(255 * float((adversarial - images).abs().max()))
+        16
+    """
+    images = checked_images(images)
+    if not isinstance(attack, Attack):
+        attack = compose.attack(attack, targeted=targets is not None)
+    require(
+        attack.targeted == (targets is not None), "Give targets= for a targeted attack, and only for one."
+    )
+    with started(options, images) as job:
+        crafter = Crafter(attack, load_models(surrogate), images.shape[1:], len(images), job.device, options)
+        goal = Goal.of(*_checked(labels, targets, len(images), crafter.classes))
+        for caution in crafter.warnings:
+            warnings.warn(caution["text"], WeakerAttackWarning, stacklevel=3)
+        result = crafter(images.clone(), goal, [f"image {index}" for index in range(len(images))])
+    return result.adversarial.to(images.device, torch.promote_types(images.dtype, torch.float32))
+
+
+@with_keywords
+def evaluate(
+    victim: ModelLike,
+    images: Tensor,
+    adversarial: Tensor,
+    labels: Labels,
+    *,
+    targets: Labels | None = None,
+    defense: str | stages.Defense | None = None,
+    options: EvaluateOptions,
+) -> Score:
+    """How often some adversarial images fool a victim, among those that it gets right when clean.
+
+    Args:
+        victim: The model to score. It runs in fp32.
+        images: The clean images, in [0, 1].
+        adversarial: The same images, attacked.
+        labels: Their classes.
+        targets: If given, only these classes count as fooled.
+        defense: It stands in front of the victim, for the clean images too.
+
+    Example:
+        >>> spillover.evaluate("other.py:build", images, images, labels).fooled
+        0
+    """
+    defend = None if defense is None else partial(stages.defense(defense), seed=options.seed)
+    images, adversarial = checked_images(images), checked_images(adversarial, "adversarial")
+    require(
+        images.shape == adversarial.shape,
+        f"images are shaped {tuple(images.shape)}, but adversarial is shaped {tuple(adversarial.shape)}.",
+    )
+    with started(options, images) as job:
+        predict = job.predictor(load_model(victim), images.shape[1:], 2 * len(images))
+        classes = _checked(labels, targets, len(images), predict.classes or sys.maxsize)
+        return Score.of(predict(images, defend), predict(adversarial, defend), *classes)
+
+
+def _checked(
+    labels: Labels, targets: Labels | None, count: int, classes: int
+) -> tuple[Tensor, Tensor | None]:
+    truth = checked_labels(labels, count, classes).clone()
+    aims = None if targets is None else checked_labels(targets, count, classes, "targets").clone()
+    require(
+        aims is None or (aims != truth).all(),
+        "Some targets are their images' own labels, which is no attack.",
+    )
+    return truth, aims

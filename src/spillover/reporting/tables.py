@@ -1,0 +1,86 @@
+"""A comparison as Markdown, CSV or LaTeX. Names stay text in each."""
+
+import re
+from collections.abc import Sequence
+
+from spillover.core.files import as_csv
+from spillover.reporting.comparison import COLUMNS, Row
+
+Cells = Sequence[str]
+_LATEX = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+        **{character: f"{{{character}}}" for character in "[]*`"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
+_SCORES = ("images", "clean_correct", "fooled", "success", "success_low", "success_high", "error")
+_PAIRED = ("paired_images", "difference", "difference_low", "difference_high")
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(character if character.isprintable() else " " for character in text).split())
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$!@]|:(?=//)|(?<=www)\.|^[#+=-])", r"\\\1", _one_line(text))
+
+
+def markdown_table(columns: Cells, rows: Sequence[Cells]) -> str:
+    header, *body = (f"| {' | '.join(map(markdown_text, cells))} |\n" for cells in (columns, *rows))
+    return "".join([header, "|---" * len(columns) + "|\n", *body])
+
+
+def as_markdown(rows: Sequence[Row], notes: Sequence[str]) -> str:
+    return "\n".join(
+        [
+            markdown_table(COLUMNS, [row.cells() for row in rows]),
+            *(f"{markdown_text(note)}\n" for note in notes),
+        ]
+    )
+
+
+def as_latex(rows: Sequence[Row], notes: Sequence[str]) -> str:
+    """A tabular that needs no package."""
+    header, *body = (
+        " & ".join(_one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
+        for cells in (COLUMNS, *(row.cells() for row in rows))
+    )
+    table = [
+        rf"\begin{{tabular}}{{llll{'r' * (len(COLUMNS) - 4)}}}",
+        r"\hline",
+        header,
+        r"\hline",
+        *body,
+        r"\hline",
+    ]
+    return "\n".join(
+        [*table, r"\end{tabular}", *(f"\n{_one_line(note).translate(_LATEX)}" for note in notes), ""]
+    )
+
+
+def as_spreadsheet(rows: Sequence[Row], notes: Sequence[str]) -> str:
+    """Rates are fractions, and the notes are the last column of the first row."""
+    header = ("run", "attack", "surrogates", "norm", "eps", "victim", "defense", "black_box", *_SCORES)
+    return as_csv(
+        (*header, "gradients_per_image", "seconds_per_image", *_PAIRED, "notes"),
+        (
+            (
+                run,
+                results.record["attack"]["name"],
+                " and ".join(each["name"] for each in results.record["surrogates"]),
+                results.record["attack"]["budget"]["part"].lower(),
+                results.eps,
+                *(victim.get(key) for key in ("name", "defense", "black_box", *_SCORES)),
+                *(results.summary.get(key) for key in ("gradients_per_image", "seconds_per_image")),
+                *((paired.images, paired.difference, *paired.interval) if paired else [None] * len(_PAIRED)),
+                "" if number else " ".join(notes),
+            )
+            for number, (run, results, victim, paired) in enumerate(rows)
+        ),
+    )

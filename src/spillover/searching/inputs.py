@@ -1,0 +1,121 @@
+"""What a path search and a recipe search share: their images in memory, and a file that is resumed."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from spillover.core.errors import Problems, require
+from spillover.core.files import exclusively, remove_leftovers, require_writable
+from spillover.core.options import Data, ModelLike, Models, SearchOptions, TuneOptions
+from spillover.core.tensors import to_levels
+from spillover.data.dataset import Dataset
+from spillover.jobs.inputs import checked_inputs
+from spillover.jobs.job import Job
+from spillover.models.classifier import Classifier
+from spillover.models.loaders import as_list
+from spillover.searching.driver import Checkpoint
+from spillover.searching.objective import SearchImages
+from spillover.store.resume import require_same
+from spillover.store.searches import ModelRecord, SearchedImages, SearchFile, SearchRequest, SearchSettings
+
+Found = TypeVar("Found", bound=SearchFile)
+_LEAST_IMAGES, _MOST_IMAGES = 4, 512
+
+
+class SearchInputs(NamedTuple):
+    job: Job
+    surrogate: Classifier
+    validators: list[Classifier]
+    images: SearchImages
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.images.levels.shape[1:]
+
+    def described_images(self) -> SearchedImages:
+        digest = hashlib.sha256(self.images.levels.contiguous().numpy().data)
+        digest.update(self.images.labels.numpy().tobytes())
+        return {"images": len(self.images.labels), "data_hash": digest.hexdigest()}
+
+    def request(self, settings: SearchSettings) -> SearchRequest:
+        first, *others = (
+            each.describe(self.shape, self.job.device) for each in (self.surrogate, *self.validators)
+        )
+        return {"surrogate": first, "validators": others, "search": settings}
+
+
+def check_file(out: str | Path | None, kind: type[SearchFile], problems: Problems) -> Path | None:
+    file = None if out is None else Path(out)
+    with problems:
+        if file:
+            require_writable(file)
+        if file and file.exists():
+            kind.load(file)
+    return file
+
+
+def search_inputs(
+    job: Job,
+    surrogate: ModelLike,
+    validator: Models,
+    data: Data,
+    options: SearchOptions | TuneOptions,
+    problems: Problems,
+) -> SearchInputs:
+    require(as_list(validator), "Give at least one validator.")
+
+    def sampled(whole: Dataset) -> Dataset:
+        rows = sorted(np.random.default_rng(options.seed).permutation(len(whole.items))[:_MOST_IMAGES])
+        return replace(whole, items=[whole.items[row] for row in rows])
+
+    inputs = checked_inputs(job, data, [surrogate, *as_list(validator)], (), options, problems, sampled)
+    items, (classifier, *validators) = inputs.dataset.items, inputs.models
+    require(
+        len(items) >= _LEAST_IMAGES,
+        f"A search needs at least {_LEAST_IMAGES} images, and does best with 200 or more.",
+    )
+    for each in validators:
+        each.require_surrogate(torch.empty(0, *inputs.framing.shape, device=job.device))
+    levels = torch.stack([to_levels(inputs.framing.read(item.path)) for item in items])
+    images = SearchImages(levels, torch.tensor(inputs.labels(job)), [item.source for item in items])
+    return SearchInputs(job, classifier, validators, images)
+
+
+def provenance(request: SearchRequest) -> tuple[ModelRecord, tuple[ModelRecord, ...]]:
+    return ModelRecord(**request["surrogate"]), tuple(ModelRecord(**each) for each in request["validators"])
+
+
+def found_once(
+    job: Job,
+    file: Path | None,
+    kind: type[Found],
+    request: SearchRequest,
+    find: Callable[[Checkpoint], Found],
+) -> Found:
+    """Read what the same search has already saved in `file`; or else go on with it, and save the result."""
+    team = job.team
+    require(team.of_leader(request) == request, "The processes of this job see different data or models.")
+    lock = file.with_name(f".{file.name}.lock") if file and team.leads else None
+    with exclusively(lock, file) if lock and file else nullcontext():
+        checkpoint = Checkpoint(file and file.with_name(f"{file.name}.unfinished"), request)
+        if file and team.of_leader(file.exists()):
+            found, holds = kind.load(file), f"{file} holds a path or recipe from another search"
+            require_same(asdict(found), request, holds, "Choose a new file.")
+        else:
+            found = find(checkpoint)
+            if file and team.leads:
+                found.save(file)
+        team.wait()
+        if file and team.leads:
+            checkpoint.remove()
+            remove_leftovers(file.parent, file.name)
+    if lock:
+        # A finished file is only ever read, so it needs no lock.
+        lock.unlink(missing_ok=True)
+    return found

@@ -1,0 +1,37 @@
+"""Numbers for each row of some long work, saved in pieces, so that an interruption loses only the last."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from spillover.core.errors import SpilloverError
+from spillover.store.formats import Format
+from spillover.store.records import Versioned
+
+
+class Piece(Versioned):
+    rows: dict[int, list[int | float]]
+
+
+_PIECE = Format("piece of unfinished work", Piece)
+
+
+class Ledger:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def read(self) -> dict[int, list[float]]:
+        """The rows of a damaged piece are simply done again."""
+        rows: dict[int, list[float]] = {}
+        for file in sorted(self.folder.glob("*.json")):
+            with suppress(SpilloverError):
+                rows |= _PIECE.read(file)["rows"]
+        return rows
+
+    def write(self, rows: Sequence[int], values: Iterable[Sequence[float]]) -> None:
+        piece: Piece = {"rows": dict(zip(rows, map(list, values), strict=True))}
+        _PIECE.write(self.folder / f"{rows[0]}-{rows[-1]}.json", piece, durable=False)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
