@@ -18,16 +18,16 @@ from torch import nn
 
 import spillover
 from spillover import SpilloverError
-from spillover.auditing import gate, selection, settings
+from spillover.auditing import gate, sampling, settings
 from spillover.auditing.selection import knows_classes
 from spillover.core.statistics import Paired, wilson
-from spillover.data.dataset import Dataset, Item
+from spillover.data.dataset import Item
 from spillover.data.images import Framing
-from spillover.models.fitted import headless, with_head
+from spillover.models.fitted import fitted_head, headless, with_head
 from spillover.parts import auto
 from spillover.parts.reframing import Reframe
 
-OWN = {"surrogate": "tiny:dimmer", "steps": 2, "limit": 40}
+OWN = {"access": "transfer", "surrogate": "tiny:dimmer", "steps": 2, "limit": 40}
 
 
 @pytest.fixture
@@ -65,7 +65,18 @@ def test_the_folder_holds_each_images_worst_case_and_is_a_run(audit, tmp_path):
 
 def test_the_gate_sets_the_exit_status_and_can_change_without_new_work(class_folders, command, tmp_path):
     def run(model, out, *options):
-        job = "audit", class_folders, "--surrogate", "tiny:dimmer", "--steps", 2, "--limit", 40
+        job = (
+            "audit",
+            class_folders,
+            "--surrogate",
+            "tiny:dimmer",
+            "--steps",
+            2,
+            "--limit",
+            40,
+            "--queries",
+            12,
+        )
         return command(*job, "--model", f"tiny:{model}", "--out", tmp_path / out, *options)
 
     assert run("hardy", "old", "--max-success", "10%")[0] == 0
@@ -101,7 +112,7 @@ def test_only_an_upper_bound_within_the_limit_passes(images, share, most):
     fooled = round(share * images)
     low, high = wilson(fooled, images)
     score = {"success": fooled / images, "success_low": low, "success_high": high}
-    assert (gate.judge_limit(score, images, most, 16 / 255)["outcome"] == "pass") == (high <= most)
+    assert (gate.judge_limit(score, images, most, "16/255")["outcome"] == "pass") == (high <= most)
 
 
 @given(st.integers(0, 60), st.integers(1, 60), st.integers(0, 60))
@@ -219,7 +230,7 @@ def test_a_backbones_own_head_is_not_trusted_for_agreeing_by_luck(class_folders)
 def test_a_fitted_head_keeps_its_backbones_architecture_and_leaves_it_alone():
     backbone, images = spillover.load_model(tiny.vit(), size=32), tiny.pictures(12)
     before, trunk = backbone.weights_hash(), headless(backbone, CPU)
-    fitted = with_head(trunk, trunk.body(images), torch.arange(12) % 2, 2)
+    fitted = with_head(trunk, fitted_head(trunk.body(images), torch.arange(12) % 2, 2))
     assert (fitted(images).argmax(1) == torch.arange(12) % 2).float().mean() > 0.7
     assert spillover.sites(fitted).fingerprint() == spillover.sites(backbone).fingerprint()
     assert backbone.weights_hash() == before
@@ -228,7 +239,7 @@ def test_a_fitted_head_keeps_its_backbones_architecture_and_leaves_it_alone():
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=80), st.integers(1, 80))
 def test_the_sample_keeps_each_classes_share(labels, count):
     items = [Item(str(number), Path(), label) for number, label in enumerate(labels)]
-    chosen = selection.sampled(Dataset(items), count, 0).items
+    chosen = sampling.stratified({item.source: item for item in items}, 0)[:count]
     assert len(set(chosen)) == min(count, len(items))
     for label in set(labels):
         expected = len(chosen) * labels.count(label) / len(labels)

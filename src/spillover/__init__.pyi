@@ -1,6 +1,8 @@
 from . import parts as parts
 from .auditing.audit import audit as audit
+from .auditing.audit import check as check
 from .core.attack import Attack as Attack
+from .core.attacker import AttackResult as AttackResult
 from .core.budget import L2 as L2
 from .core.budget import LInf as LInf
 from .core.errors import SpilloverError as SpilloverError
@@ -9,6 +11,7 @@ from .core.statistics import Score as Score
 from .defenses.stages import defense as defense
 from .inspecting.explain import explain as explain
 from .inspecting.sites import sites as sites
+from .jobs.direct import attack_directly as attack_directly
 from .jobs.in_memory import craft as craft
 from .jobs.in_memory import evaluate as evaluate
 from .jobs.run import demo as demo

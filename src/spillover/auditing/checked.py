@@ -6,7 +6,9 @@ from functools import partial
 
 from torch import Tensor
 
+from spillover.attackers.access import is_random
 from spillover.auditing import checks
+from spillover.auditing.sampling import in_fair_order, stratified, unseen
 from spillover.auditing.selection import (
     audited_count,
     classes_of,
@@ -14,8 +16,6 @@ from spillover.auditing.selection import (
     labelled,
     labels_of,
     read_class_names,
-    sampled,
-    unseen,
 )
 from spillover.auditing.settings import Settings
 from spillover.core.errors import Problems, require
@@ -23,7 +23,8 @@ from spillover.core.options import AuditOptions, Data, ModelLike
 from spillover.data.dataset import Dataset, Item
 from spillover.data.images import Framing
 from spillover.data.sources import open_dataset
-from spillover.engine.predictor import Predictor
+from spillover.defenses.stages import Defense, chained
+from spillover.engine.victim import Victim
 from spillover.jobs.inputs import framing_for, opened, predictions
 from spillover.jobs.job import Job
 from spillover.models.classifier import Classifier
@@ -39,6 +40,7 @@ class AuditInputs:
     job: Job
     settings: Settings
     model: Classifier
+    defense: Defense | None
     class_list: list[str] | None
     framing: Framing
     sample: Dataset
@@ -52,15 +54,27 @@ class AuditInputs:
         return self.backbones + [load_backbone(name) for name in public if name not in named]
 
 
-def audit_inputs(job: Job, data: Data, model: ModelLike, options: AuditOptions) -> AuditInputs:
+def audit_inputs(
+    job: Job, data: Data, model: ModelLike, options: AuditOptions, is_quick: bool = False
+) -> AuditInputs:
+    """One that `is_quick` reads a sample of the images, where an audit reads them all."""
     settings, names, problems = Settings(options), read_class_names(options.classes), Problems()
     reading = replace(options, limit=None)
 
-    def drawn(whole: Data | Dataset, count: int) -> Dataset:
-        return opened(job, whole, reading, problems, partial(sampled, count=count, seed=options.seed))
+    def ordered(source: Data) -> Dataset:
+        whole = open_dataset(source, reading)
+        if is_quick:
+            by_name = stratified({item.source: item for item in whole.items}, options.seed)
+            whole = replace(whole, items=by_name[: 3 * settings.limit])
+        return in_fair_order(whole, options.seed, job.progress)
+
+    def drawn(whole: Dataset, count: int) -> Dataset:
+        return opened(job, whole, replace(options, limit=count), problems)
 
     with problems:
-        whole = open_dataset(data, reading)
+        defense = chained(options.defense)
+    with problems:
+        whole = ordered(data)
         first = drawn(whole, settings.limit)
     job.progress.start("Loading models")
     with problems:
@@ -75,10 +89,10 @@ def audit_inputs(job: Job, data: Data, model: ModelLike, options: AuditOptions) 
     framing = framing_for(victim, options, job.device, [item.path for item in first.items])
     settings, fit = Settings(options, max(framing.size) <= SMALL_SIDE), None
     with problems:
-        fit = None if options.fit is None else drawn(options.fit, settings.effort.spare)
+        fit = None if options.fit is None else drawn(ordered(options.fit), settings.effort.spare)
     sample = drawn(whole, settings.limit + (0 if fit else settings.effort.spare))
     problems.raise_any()
-    return AuditInputs(job, settings, victim, names, framing, sample, fit, own, named)
+    return AuditInputs(job, settings, victim, defense, names, framing, sample, fit, own, named)
 
 
 @dataclass(frozen=True)
@@ -86,9 +100,8 @@ class CheckedModel:
     """`answers` are the model's for the audited images, which are those of `dataset`. They are also the
     `labels` where the data has none. `preprocessing` is what the checks found, if it states none."""
 
-    model: Classifier
+    victim: Victim
     preprocessing: Preprocessing | None
-    predict: Predictor
     dataset: Dataset
     classes: int
     class_names: list[str] | None
@@ -104,7 +117,8 @@ def check_model(inputs: AuditInputs, backbones: Sequence[Classifier]) -> Checked
     job.progress.start(f"Checking {model.name}")
     predictor_of = partial(job.predictor, shape=framing.shape)
     predict = predictor_of(model)
-    passed = [checks.check_repeatable(predict, framing.read_all([item.path for item in sample.items[:16]]))]
+    options, first = inputs.settings.options, framing.read_all([item.path for item in sample.items[:16]])
+    passed = [] if options.random else [checks.check_repeatable(predict, first)]
     classes = classes_of(predict, sample, framing)
     dataset, names = labelled(sample, classes), classes.shown(sample)
     items, count, adopted = dataset.items, inputs.settings.limit, None
@@ -118,15 +132,17 @@ def check_model(inputs: AuditInputs, backbones: Sequence[Classifier]) -> Checked
     if inputs.fit is not None:
         fit = labelled(inputs.fit, classes)
         require(fit.labels_from, "The images to fit on need labels.")
-        spare = fit.items
-    labels = answers = predictions(predict, audited, framing)
+        spare = unseen(fit.items, audited)
+    victim = Victim(predict, inputs.defense, options.seed)
+    victim = replace(victim, is_random=options.random or is_random(victim, asks_the_model=False))
+    if victim.is_random:
+        passed.append(f"It is random, so each answer is the commonest of {victim.draws} fresh draws.")
+    labels = answers = predictions(victim, audited, framing)
     if dataset.labels_from:
         labels = labels_of(audited)
         passed.append(checks.check_class_order(model.name, answers, labels, names or ()))
         passed.append(checks.check_accuracy(model.name, answers, labels))
     else:
         passed.append(checks.check_varied(model.name, answers))
-    spare, dataset = unseen(spare, audited, framing) if backbones else [], replace(dataset, items=audited)
-    return CheckedModel(
-        model, adopted, predict, dataset, classes.count, names, spare, labels, answers, passed
-    )
+    spare, dataset = spare if backbones else [], replace(dataset, items=audited)
+    return CheckedModel(victim, adopted, dataset, classes.count, names, spare, labels, answers, passed)

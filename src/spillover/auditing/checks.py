@@ -49,7 +49,7 @@ def check_repeatable(predict: Predictor, images: Tensor) -> str:
     _require_valid(
         change(asked(probes)) <= _ROUNDING,
         f"{model.name} answers the same images differently each time. It is random, or has dropout left in "
-        "training mode. Audit it with that switched off.",
+        f"training mode. Switch that off; or, if it is a defence, pass {spelled('random', True)}.",
     )
     among_blanks = torch.stack([probes, torch.zeros_like(probes)], 1).flatten(0, 1)
     _require_valid(
@@ -95,8 +95,12 @@ def settle_preprocessing(
     commonest = float(labels_of(items[: paired.images]).bincount().max()) / paired.images
     is_skilled = sum(right[best]) / paired.images > commonest + _LEAST_SKILL * (1 - commonest)
     if paired.p_rise > _SURE or not is_skilled or (model.states_input and paired.difference < _REFUTING_GAIN):
-        taken = "the preprocessing that it states" if model.states_input else "[0, 1] pixels"
-        return model, None, f"It takes {taken}: no other usual preprocessing does clearly better."
+        given = (
+            "It was run as it came"
+            if model.states_input
+            else "It states no preprocessing, so [0, 1] pixels are a guess"
+        )
+        return model, None, f"{given}. No other usual preprocessing does clearly better."
     scores = f"it gets {sum(right[best])} of {len(right[best])} images right, against {sum(right[''])}"
     _require_valid(
         not model.states_input,
@@ -106,7 +110,7 @@ def settle_preprocessing(
     return (
         chosen,
         options[best],
-        f"It states no preprocessing, and takes ({best}): so {scores} on [0, 1] pixels.",
+        f"It states no preprocessing. The best guess is ({best}): so {scores} on [0, 1] pixels.",
     )
 
 

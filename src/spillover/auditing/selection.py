@@ -1,7 +1,5 @@
-"""Which images are audited, which are spare, and what their classes are."""
+"""How many images are kept spare, and what their classes are."""
 
-import hashlib
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,23 +26,6 @@ USEFUL_SKILL = 0.4
 _WANTED_PER_CLASS, _LEAST_PER_CLASS, _LEAST_SPARE = 25, 3, 12
 
 
-def sampled(dataset: Dataset, count: int, seed: int) -> Dataset:
-    """Up to `count` images, in an order whose every start is a fair sample of the classes."""
-
-    def draw(name: object) -> float:
-        return int.from_bytes(hashlib.sha256(f"{seed}:{name!r}".encode()).digest()[:6]) / 2**48
-
-    by_class: dict[object, list[Item]] = defaultdict(list)
-    for item in sorted(dataset.items, key=lambda item: draw(item.source)):
-        by_class[item.label].append(item)
-    placed = [
-        ((rank + draw(label)) / len(items), item)
-        for label, items in by_class.items()
-        for rank, item in enumerate(items)
-    ]
-    return replace(dataset, items=[item for _, item in sorted(placed, key=lambda pair: pair[0])[:count]])
-
-
 def audited_count(items: Sequence[Item], limit: int) -> int:
     """As many as leave enough to fit heads on; or, where no split could, as many as there are."""
     classes = len({item.label for item in items})
@@ -54,16 +35,6 @@ def audited_count(items: Sequence[Item], limit: int) -> int:
 
 def is_enough(spare: int, classes: int) -> bool:
     return spare >= max(_LEAST_SPARE, _LEAST_PER_CLASS * classes)
-
-
-def unseen(spare: Sequence[Item], audited: Sequence[Item], framing: Framing) -> list[Item]:
-    """Without copies of audited images."""
-
-    def pixels(item: Item) -> bytes:
-        return hashlib.sha256(framing.read(item.path).numpy().tobytes()).digest()
-
-    taken = set(map(pixels, audited)) if spare else set()
-    return [item for item in spare if pixels(item) not in taken]
 
 
 def labels_of(items: Sequence[Item]) -> Tensor:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from spillover.attackers.access import check_access
 from spillover.core.attack import Attack
-from spillover.core.budget import LInf
-from spillover.core.errors import require
-from spillover.core.options import AuditOptions
+from spillover.core.budget import Budget
+from spillover.core.errors import require, require_in
+from spillover.core.keywords import spelled
+from spillover.core.options import PUBLIC_SURROGATES, AuditOptions
 from spillover.engine.plan import check_precision
 from spillover.methods.compose import attack, budget_of
 from spillover.models.loaders import as_list
@@ -25,10 +27,9 @@ class Effort(NamedTuple):
     together: bool
 
 
-_SMALL = ("resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k")
 _LARGE = ("resnet50.a1_in1k", "vit_base_patch16_224.augreg2_in21k_ft_in1k")
-QUICK = Effort(100, 1000, _SMALL, ("auto",), False)
-THOROUGH = Effort(500, 4000, (*_SMALL, *_LARGE), ("auto(budget=20)", "mi+di"), True)
+QUICK = Effort(100, 1000, PUBLIC_SURROGATES, ("auto",), False)
+THOROUGH = Effort(500, 4000, (*PUBLIC_SURROGATES, *_LARGE), ("auto(budget=20)", "mi+di"), True)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         require(self.limit > 0, f"The limit must be at least 1; got {self.limit}.")
+        check_access(self.options.access)
+        require_in(spelled("queries"), self.options.queries, "[1, 1000000]")
         check_precision(self.options.precision)
         for spec in self.attacks:
             require(self.build(spec, self.eps).name.strip() != NOISE, "Noise is always run. Name an attack.")
@@ -61,14 +64,36 @@ class Settings:
 
     @property
     def eps(self) -> float:
-        return budget_of("linf", self.options.eps).eps
+        return self.budget(self.options.eps).eps
+
+    @property
+    def usual_eps(self) -> float:
+        """Attacks are described at one budget, whichever the audit goes up to."""
+        return BUDGETS[-1] if self.options.norm == "linf" else 1.0
 
     @property
     def budgets(self) -> list[float]:
-        return [*(eps for eps in BUDGETS if eps < self.eps - 1e-4), self.eps]
+        """An L2 budget has no usual sizes, so it is halved."""
+        smaller = BUDGETS if self.options.norm == "linf" else [self.eps / each for each in (8, 4, 2)]
+        return [*(eps for eps in smaller if 1 / 255 <= eps < self.eps - 1e-4), self.eps]
+
+    def budget(self, eps: float | str | None) -> Budget:
+        return budget_of(self.options.norm, eps)
+
+    def shown(self, eps: float) -> str:
+        return f"{255 * eps:.3g}/255" if self.options.norm == "linf" else f"L2 {eps:g}"
 
     def build(self, spec: str | Attack, eps: float) -> Attack:
+        steps, targeted = self.options.steps, self.options.targeted
         if not isinstance(spec, Attack):
-            return attack(spec, eps=eps, steps=None if spec == NOISE else self.options.steps)
-        step_size = spec.step_size and spec.step_size * eps / spec.budget.eps
-        return replace(spec, budget=LInf(eps), step_size=step_size, steps=self.options.steps or spec.steps)
+            return attack(
+                spec,
+                eps=eps,
+                steps=None if spec == NOISE else steps,
+                norm=self.options.norm,
+                targeted=targeted,
+            )
+        size = spec.step_size and spec.step_size * eps / spec.budget.eps
+        return replace(
+            spec, budget=self.budget(eps), step_size=size, steps=steps or spec.steps, targeted=targeted
+        )

@@ -1,82 +1,89 @@
-"""The attacks of an audit, on surrogates that know the user's classes where that can be had."""
+"""An audit's surrogates, which know the user's classes where that can be had."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
 from spillover.auditing.checked import AuditInputs, CheckedModel
 from spillover.auditing.selection import USEFUL_SKILL, is_enough, knows_classes, labels_of
-from spillover.auditing.settings import BUDGETS, NOISE
-from spillover.core.attack import Attack
 from spillover.core.errors import require
+from spillover.core.files import short_hash
+from spillover.core.imagenet import IMAGENET_CLASSES
 from spillover.core.keywords import spelled
 from spillover.core.statistics import skill
 from spillover.data.pipeline import in_batches, read_ahead
-from spillover.engine.crafter import Adapted, adapted
 from spillover.engine.predictor import Predictor
 from spillover.jobs.inputs import predictions
 from spillover.models.classifier import Classifier
-from spillover.models.fitted import SMALL_NETWORKS, headless, small_network, suited_to, with_head
+from spillover.models.fitted import (
+    SMALL_NETWORKS,
+    as_small_surrogate,
+    fitted_head,
+    headless,
+    small_network,
+    suited_to,
+    trained_small_network,
+    with_head,
+)
 from spillover.parts.auto import SMALL_SIDE
+from spillover.store.fitted import read_fitted, write_fitted
+from spillover.store.run_folder import ATTEMPTS, RunFolder
 
-LABEL_FREE = "auto+fda"
 _LEAST_FOR_SMALL, _BATCH = 100, 16
 # A head gains little from more images than these.
 _FOR_A_HEAD, _FOR_A_CLASS = 600, 40
 
 
-class Trial(NamedTuple):
-    """One attack on one surrogate or ensemble. `accuracy` is the surrogate's on the audited images."""
+class Candidate(NamedTuple):
+    """Without an `accuracy` on the audited images, it is good for a label-free attack alone."""
 
-    spec: str | Attack
-    surrogates: tuple[Classifier, ...]
-    accuracy: float | None = None
-
-    @property
-    def method(self) -> str:
-        return self.spec if isinstance(self.spec, str) else self.spec.name
-
-    @property
-    def name(self) -> str:
-        on = self.surrogates[0].name if len(self.surrogates) == 1 else "all of them together"
-        return "Random noise" if self.spec == NOISE else f"{self.method} on {on}"
-
-    def adapted(self, inputs: AuditInputs) -> Adapted:
-        """As it will run, at the default budget."""
-        attack = inputs.settings.build(self.spec, BUDGETS[-1])
-        return adapted(attack, self.surrogates, inputs.framing.shape, inputs.job.device)
+    model: Classifier
+    accuracy: float | None
 
 
 class SurrogateMaker:
-    """Makes surrogates from the spare images, and tries them on the audited ones."""
+    """Makes surrogates from the spare images, and tries them on the audited ones.
 
-    def __init__(self, inputs: AuditInputs, checked: CheckedModel) -> None:
-        self.inputs, self.framing, self.device, self.progress = (
-            inputs,
-            inputs.framing,
-            inputs.job.device,
-            inputs.job.progress,
-        )
-        self.audited, self.labels, self.spare, self.classes = (
-            checked.dataset.items,
-            checked.labels,
-            checked.spare,
-            checked.classes,
-        )
+    `lack` says what is missing, if they are weaker than an attacker's would be.
+    """
+
+    def __init__(self, inputs: AuditInputs, checked: CheckedModel, folder: RunFolder) -> None:
+        self.inputs, self.framing = inputs, inputs.framing
+        self.device, self.progress = inputs.job.device, inputs.job.progress
+        self.audited, self.labels, self.spare = checked.dataset.items, checked.labels, checked.spare
+        self.classes, self.folder, self.lack = checked.classes, folder, ""
         self.notes: list[str] = []
+        self._unsaved: dict[Path, dict[str, np.ndarray]] = {}
         self._like = torch.empty(0, *self.framing.shape, device=self.device)
 
-    def trials(self, backbones: Sequence[Classifier]) -> list[Trial]:
-        small, specs = self._small() if backbones else (), self.inputs.settings.attacks
-        found = [*map(self._own, self.inputs.surrogates), *small, *map(self._from_backbone, backbones)]
-        useful = [(model, accuracy) for model, accuracy in found if accuracy is not None]
-        trials = [Trial(spec, (model,), accuracy) for model, accuracy in useful for spec in specs]
-        trials += [Trial(LABEL_FREE, (model,)) for model, accuracy in found if accuracy is None]
-        are_alike = len({model.profile(self._like).classes for model, _ in useful}) == 1
-        if self.inputs.settings.effort.together and len(useful) > 1 and are_alike:
-            trials.append(Trial(specs[0], tuple(model for model, _ in useful)))
-        return [*trials, Trial(NOISE, trials[0].surrogates)]
+    def candidates(self, backbones: Sequence[Classifier]) -> list[Candidate]:
+        own, small = [*map(self._own, self.inputs.surrogates)], [*self._small()] if backbones else []
+        found = [Candidate(*each) for each in (*own, *small, *map(self._from_backbone, backbones))]
+        has_small_images = self.inputs.settings.has_small_images and self.classes != IMAGENET_CLASSES
+        if not any(each.accuracy for each in found) or (has_small_images and not own and not small):
+            self.lack = (
+                f"too few labelled images are spare to fit surrogates on. Give more, or {spelled('fit')}."
+            )
+        return found
+
+    def save(self) -> None:
+        for file, weights in self._unsaved.items():
+            write_fitted(file, weights)
+
+    def _kept(self, name: object, module: nn.Module, fit: Callable[[], nn.Module]) -> nn.Module:
+        """`module` with the weights that this folder holds for it, or else what `fit` gives."""
+        file = self.folder.path / ATTEMPTS / f"{short_hash(name)}.safetensors"
+        if (saved := read_fitted(file)).keys() == module.state_dict().keys():
+            module.load_state_dict({key: torch.tensor(value) for key, value in saved.items()})
+            return module
+        fitted = fit()
+        self._unsaved[file] = {key: value.contiguous().numpy() for key, value in fitted.state_dict().items()}
+        return fitted
 
     def _own(self, model: Classifier) -> tuple[Classifier, float | None]:
         classes = model.require_surrogate(self._like).classes
@@ -96,14 +103,15 @@ class SurrogateMaker:
             images = self.framing.read_all([item.path for item in self.spare])
             for kind in SMALL_NETWORKS:
                 self.progress.start(f"Training a small {kind} CNN")
-                model = small_network(
-                    kind, images, labels_of(self.spare), self.classes, self.inputs.settings.options.seed
+                seed, labels = self.inputs.settings.options.seed, labels_of(self.spare)
+                fit = partial(trained_small_network, kind, images, labels, self.classes, seed)
+                model = as_small_surrogate(
+                    kind, self._kept(kind, small_network(kind, images, self.classes), fit), images
                 )
                 if accuracy := self._accuracy(model):
                     yield model, accuracy
 
     def _from_backbone(self, backbone: Classifier) -> tuple[Classifier, float | None]:
-        """Without an accuracy, it is good for a label-free attack alone."""
         self.progress.start(f"Trying {backbone.name}")
         backbone = suited_to(backbone, self._like)
         fits = self.labels.max() < backbone.require_surrogate(self._like).classes
@@ -117,21 +125,34 @@ class SurrogateMaker:
             accuracy, reason = None, "there are too few labelled images to fit it a head"
         if accuracy is None:
             self.notes.append(
-                f"{backbone.name} ran a label-free attack, because {reason}. "
-                "That attack is weaker, so the model may be easier to fool than it looks."
+                f"{backbone.name} serves only a label-free attack, which is weaker, because {reason}."
             )
             return backbone, None
         return model, accuracy
 
     def _fitted(self, backbone: Classifier) -> Classifier:
-        trunk, features = headless(backbone, self.device), []
-        spare = self.spare[: max(_FOR_A_HEAD, _FOR_A_CLASS * self.classes)]
-        self.progress.start(f"Fitting a head on {backbone.name}", len(spare))
-        for images in read_ahead(self.framing.read_all, in_batches([item.path for item in spare], _BATCH)):
-            with torch.no_grad():
-                features.append(trunk.body(trunk.preprocess(images.to(self.device))).float().cpu())
-            self.progress.advance(len(images))
-        return with_head(trunk, torch.cat(features), labels_of(spare), self.classes)
+        trunk, spare = (
+            headless(backbone, self.device),
+            self.spare[: max(_FOR_A_HEAD, _FOR_A_CLASS * self.classes)],
+        )
+
+        @torch.no_grad()
+        def features_of(images: Tensor) -> Tensor:
+            return trunk.body(trunk.preprocess(images.to(self.device))).float().cpu()
+
+        def fit() -> nn.Module:
+            self.progress.start(f"Fitting a head on {backbone.name}", len(spare))
+            features = []
+            for images in read_ahead(
+                self.framing.read_all, in_batches([item.path for item in spare], _BATCH)
+            ):
+                features.append(features_of(images))
+                self.progress.advance(len(images))
+            return fitted_head(torch.cat(features), labels_of(spare), self.classes)
+
+        width = features_of(self.framing.read_all([spare[0].path])).shape[1]
+        empty = nn.utils.skip_init(nn.Linear, width, self.classes).requires_grad_(False)
+        return with_head(trunk, self._kept(backbone.describe(self.framing.shape, self.device), empty, fit))
 
     def _accuracy(self, model: Classifier) -> float | None:
         predict = Predictor(model, self.framing.shape, 0, self.device)

@@ -1,148 +1,111 @@
 """Every trial at every budget, keeping the worst case for each image."""
 
-import shutil
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
-
 from spillover.auditing.checked import AuditInputs, CheckedModel
-from spillover.auditing.surrogates import Trial
-from spillover.core.statistics import wilson
-from spillover.core.tensors import to_levels
-from spillover.data.images import save_image
-from spillover.engine.crafter import Crafter
+from spillover.auditing.trials import Trial
+from spillover.core.files import short_hash
 from spillover.jobs.attempt import Attempt
 from spillover.store.ledger import Ledger
-from spillover.store.records import Audit, Caution, Rate, TrialResult
-from spillover.store.run_folder import RunFolder, numbered_sample
-
-_SCRATCH = ".scoring-sweep"
+from spillover.store.records import Sample
+from spillover.store.run_folder import ATTEMPTS, RunFolder
 
 
 class Case(NamedTuple):
-    """`eps` is infinite for one that fooled nothing."""
+    """One trial's result on one image at one budget."""
 
     eps: float
     trial: int
+    row: int
     answer: int
     file: str
+    gradients: float
+    queries: float
+    seconds: float
 
 
+@dataclass
 class Sweep:
-    """An image that a trial fools at one budget is fooled at every larger one, so it is left out there."""
+    """An image that is fooled at one budget is fooled at every larger one. Attempts are kept in the folder,
+    so another budget or level of access costs only what is new."""
 
-    def __init__(self, folder: RunFolder, inputs: AuditInputs, checked: CheckedModel) -> None:
-        self.folder, self.inputs, self.checked, self.budgets = (
-            folder,
-            inputs,
-            checked,
-            inputs.settings.budgets,
-        )
-        pairs = zip(checked.dataset.items, checked.labels.tolist(), strict=True)
-        self.samples = [
-            numbered_sample(row, item.source, label, None) for row, (item, label) in enumerate(pairs)
+    folder: RunFolder
+    inputs: AuditInputs
+    checked: CheckedModel
+    samples: Sequence[Sample]
+    trials: Sequence[Trial]
+    cases: list[Case] = field(default_factory=list)
+    _has_asked_again: bool = False
+
+    @property
+    def correct(self) -> set[int]:
+        return set((self.checked.answers == self.checked.labels).nonzero()[:, 0].tolist())
+
+    def hits(self, eps: float = math.inf, *levels: str) -> list[Case]:
+        """The cases within a budget that met their goal, from trials at these levels, or else at any."""
+        return [
+            case
+            for case in self.cases
+            if case.eps <= eps
+            and (not levels or self.trials[case.trial].access in levels)
+            and self.samples[case.row].goal.is_met_by(case.answer)
         ]
-        self.correct = (checked.answers == checked.labels).nonzero()[:, 0].tolist()
-        self.worst: dict[int, Case] = {}
-        self.gradients = self.seconds = 0.0
 
-    def run(self, trials: Sequence[Trial], warnings: list[Caution]) -> None:
-        """The folder becomes a run of the worst cases. The summary is written last."""
-        folder, model, framing = self.folder, self.checked.model, self.inputs.framing
-        for item, sample in zip(self.checked.dataset.items, self.samples, strict=True):
-            save_image(to_levels(framing.read(item.path)), folder.path / sample.clean)
-        folder.write_samples(self.samples)
-        folder.write_audit(self._audit([self._sweep(number, trial) for number, trial in enumerate(trials)]))
-        (folder.path / "adversarial").mkdir(exist_ok=True)
-        clean = self.checked.answers.tolist()
-        kept = [
-            self.worst.get(row) or Case(0, 0, clean[row], each.clean) for row, each in enumerate(self.samples)
-        ]
-        for sample, case in zip(self.samples, kept, strict=True):
-            shutil.copyfile(folder.path / case.file, folder.path / sample.adversarial)
-        gradients, seconds = round(self.gradients / len(kept)), self.seconds / len(kept)
-        folder.add_victim(
-            {
-                "gradients_per_image": gradients,
-                "seconds_per_image": seconds,
-                "victims": [],
-                "warnings": warnings,
-            },
-            {**model.describe(framing.shape, self.inputs.job.device), "defense": None, "defense_hash": None},
-            clean,
-            [case.answer for case in kept],
-        )
-        shutil.rmtree(folder.path / _SCRATCH, ignore_errors=True)
+    def fooled(self, eps: float, *levels: str) -> set[int]:
+        return {case.row for case in self.hits(eps, *levels)}
 
-    def _sweep(self, number: int, trial: Trial) -> TrialResult:
-        left, counts = self.correct, []
-        for level, eps in enumerate(self.budgets):
-            for row, (answer, file) in self._attempt(
-                trial, eps, left, f"{_SCRATCH}/{number}-{level}"
-            ).items():
-                fooled = self.samples[row].goal.is_met_by(answer)
-                # An image that nothing fools is shown with the first trial's last try.
-                if fooled or (number == 0 and eps == self.budgets[-1]):
-                    case = Case(eps if fooled else torch.inf, number, answer, file)
-                    self.worst[row] = min(case, self.worst.get(row, case))
-                left = [each for each in left if each != row or not fooled]
-            counts.append(len(self.correct) - len(left))
-        notes = trial.adapted(self.inputs).notes
-        return {
-            "name": trial.name,
-            "attack": trial.method,
-            "accuracy": trial.accuracy,
-            "recipes": notes,
-            "fooled": counts,
+    def run(self) -> None:
+        budgets = self.inputs.settings.budgets
+        for number, trial in enumerate(self.trials):
+            left = self.correct
+            if trial.access == "transfer":
+                for eps in budgets:
+                    self._attempt(number, eps, left)
+                    left -= {case.row for case in self.hits(eps) if case.trial == number}
+                continue
+            # Here failure costs most, so go down the budgets: each image then fails at most once. The weights
+            # also take the images that others have fooled, which shows whether they do as well as those.
+            for eps in reversed(budgets):
+                self._attempt(number, eps, left if trial.access == "weights" else left - self.fooled(eps))
+                left &= self.fooled(eps)
+
+    def _attempt(self, number: int, eps: float, rows: set[int]) -> None:
+        trial, folder, victim = self.trials[number], self.folder, self.checked.victim
+        place = f"{ATTEMPTS}/{short_hash((trial.identity, eps))}"
+        costs, answers = (Ledger(folder.path / place / name) for name in ("costs", "answers"))
+        files, known = {row: f"{place}/{row}.png" for row in sorted(rows)}, answers.read()
+
+        def is_kept(row: int) -> bool:
+            # An image that nothing fools is shown with the first trial's last try.
+            return number == 0 or self.samples[row].goal.is_met_by(known[row][0])
+
+        left = {
+            row: file
+            for row, file in files.items()
+            if row not in known or (is_kept(row) and not folder.has_image(file))
         }
-
-    def _attempt(
-        self, trial: Trial, eps: float, rows: Sequence[int], place: str
-    ) -> dict[int, tuple[int, str]]:
-        """Each row's answer and file."""
-        job, settings, framing, path = (
-            self.inputs.job,
-            self.inputs.settings,
-            self.inputs.framing,
-            self.folder.path,
+        samples = {row: self.samples[row]._replace(adversarial=file) for row, file in left.items()}
+        attempt, task = (
+            Attempt(self.inputs.job, folder, self.inputs.framing, samples),
+            f"{trial.name}, at {self.inputs.settings.shown(eps)}",
         )
-        files, task = {row: f"{place}/{row}.png" for row in rows}, f"{trial.name}, at {255 * eps:.3g}/255"
-        samples = {row: self.samples[row]._replace(adversarial=files[row]) for row in rows}
-        attempt, costs = Attempt(job, self.folder, framing, samples), Ledger(path / place / "costs")
-        if not all(map(attempt.is_made, rows)):
-            attack, count = settings.build(trial.spec, eps), len(self.samples) * len(self.budgets)
-            crafter = Crafter(attack, trial.surrogates, framing.shape, count, job.device, settings.options)
-            attempt.craft(task, crafter, [path / each.clean for each in self.samples], costs)
-        for gradients, _, seconds in costs.read().values():
-            self.gradients, self.seconds = self.gradients + gradients, self.seconds + seconds
-        answers = attempt.answers(
-            f"Scoring {task}", self.checked.predict, files, Ledger(path / place / "answers")
-        )
-        return {row: (answers[row], files[row]) for row in rows}
-
-    def _audit(self, trials: list[TrialResult]) -> Audit:
-        hits = {row: case for row, case in sorted(self.worst.items()) if case.eps < torch.inf}
-        return {
-            "model": self.checked.model.name,
-            "checks": self.checked.checks,
-            "budgets": [
-                {
-                    "eps": eps,
-                    **self._rate(sum(hit.eps <= eps for hit in hits.values())),
-                    "noise": self._rate(noise),
-                }
-                for eps, noise in zip(self.budgets, trials[-1]["fooled"], strict=True)
-            ],
-            "trials": trials,
-            "fooled_at": {self.samples[row].source: [hit.eps, hit.trial] for row, hit in hits.items()},
-        }
-
-    def _rate(self, fooled: int) -> Rate:
-        low, high = wilson(fooled, len(self.correct))
-        return {
-            "fooled": fooled,
-            "success": fooled / len(self.correct),
-            "success_low": low,
-            "success_high": high,
-        }
+        if len(left) < len(files) and not self._has_asked_again:
+            attempt.require_same_answers(
+                victim, {files[row]: int(known[row][0]) for row in files.keys() - left.keys()}
+            )
+            self._has_asked_again = True
+        if left:
+            answers.forget(left)
+            if not all(map(attempt.is_made, left)):
+                attempt.craft(
+                    task, trial.attacker(eps), [folder.path / each.clean for each in self.samples], costs
+                )
+            attempt.answers(f"Scoring: {task}", victim, left, answers)
+        known, spent = answers.read(), costs.read()
+        for row, file in files.items():
+            self.cases.append(Case(eps, number, row, int(known[row][0]), file, *spent.get(row, (0, 0, 0))))
+            if not is_kept(row):
+                (folder.path / file).unlink(missing_ok=True)

@@ -27,6 +27,7 @@ _PANELS: dict[str, type[Options]] = {
     "Attack": concerns.AttackOptions,
     "Data": concerns.DataOptions,
     "Computing": concerns.CraftOptions,
+    "Access": concerns.AccessOptions,
 }
 
 Data = Annotated[Path, Argument(metavar="DATA", help="A folder, a label file, a Parquet file or one image.")]

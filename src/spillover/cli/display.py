@@ -87,18 +87,18 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: 
 
 def print_run(path: Path) -> None:
     from spillover.reporting import findings
+    from spillover.reporting.audits import AuditWords
     from spillover.store.results import Results
 
     results = Results.open(path)
     say(f"{findings.headline(results)}\n{findings.cost(results)}")
-    victims = results.summary["victims"]
-    if results.audit:
-        print_table(findings.BUDGET_COLUMNS, findings.budget_rows(results), numbers=True)
-    if len(victims) > bool(results.audit):
+    victims, words = results.summary["victims"], results.audit and AuditWords(results, results.audit)
+    if words:
+        print_table(*words.table(), numbers=True)
+    if len(victims) > bool(words):
         print_table(findings.COLUMNS, map(findings.victim_row, victims), numbers=True)
-    if results.audit:
-        verdict = findings.verdict(results)
-        say("\n".join([verdict.headline, *verdict.details, findings.CAVEAT]))
+    if words:
+        say("\n".join([words.verdict().headline, *words.verdict().details, findings.CAVEAT]))
     for warning in findings.warnings(results):
         say(f"Warning: {warning}")
     for note in findings.notes(results):

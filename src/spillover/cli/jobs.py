@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Context, Option
 
 import spillover
 from spillover.cli.commands import Data, Defenses, RunOut, Victims, app, command, watched
@@ -11,13 +11,11 @@ from spillover.cli.display import print_run, print_table, say
 from spillover.core.errors import require
 from spillover.core.options import (
     DEFAULT_SURROGATE,
-    AuditOptions,
     EvaluateRunOptions,
     ReproduceOptions,
     RunOptions,
 )
 
-_GATE_FAILED = 3
 _GRIDS = "fpr-table-2 to 6, 8 or 9; fpr-figure-3 or 4; pas-table-1 to 4; pas-figure-7 or 8; or a grid file."
 Surrogates = Annotated[
     list[str], Option(metavar="MODEL", help="Several make an ensemble.", show_default=DEFAULT_SURROGATE)
@@ -30,22 +28,6 @@ def demo(out: RunOut = Path("spillover-demo")) -> None:
     """Attack a small pretrained model on four bundled photographs, and write a report."""
     watched(spillover.demo, out)
     print_run(out)
-
-
-@command(AuditOptions)
-def audit(
-    data: Data,
-    model: Annotated[
-        str, Option("--model", metavar="MODEL", help="Your model: a name, file, factory or URL.")
-    ],
-    out: RunOut,
-    **options: Any,
-) -> None:
-    """Find how easily your model is fooled by someone who does not have it."""
-    result = watched(spillover.audit, data, model, out=out, **options)
-    print_run(out)
-    if not result["passed"]:
-        raise Exit(_GATE_FAILED)
 
 
 @command(RunOptions)

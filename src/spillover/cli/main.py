@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 
-from spillover.cli import jobs, searching, inspecting  # noqa: F401
+from spillover.cli import auditing, jobs, searching, inspecting  # noqa: F401
 from spillover.cli.commands import app
 from spillover.cli.display import errors
 from spillover.core.errors import SpilloverError

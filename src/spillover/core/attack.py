@@ -38,6 +38,8 @@ class Batch:
     step_size: float
     pool: Callable[[], Pool]
     is_last_step: bool = False
+    # The share of the steps that have been taken.
+    progress: float = 0.0
     update_states: tuple[tuple["Update", Any], ...] = ()
 
     @property

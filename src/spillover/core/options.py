@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from spillover.core.attack import Attack
+    from spillover.defenses.stages import Defense
 
 ModelLike = str | Path | Callable[..., Any]
 Models = ModelLike | Sequence[ModelLike]
@@ -21,6 +22,7 @@ Data = str | Path | Iterable[Any]
 # One side, or the height and the width.
 Size = int | tuple[int, int]
 DEFAULT_SURROGATE = "resnet50.a1_in1k"
+PUBLIC_SURROGATES = ("resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +31,19 @@ class BudgetOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttackOptions(BudgetOptions):
+class NormOptions(BudgetOptions):
+    norm: str = option("linf", "How the budget is measured.", metavar="linf|l2")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoalOptions(NormOptions):
+    targeted: bool = option(False, "Aim at the label file's targets, or at seeded random ones.", bool)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackOptions(GoalOptions):
     steps: int | None = option(None, "Steps of the attack.", int, shown="10")
     step_size: float | str | None = option(None, "Such as 2/255.", shown="by attack")
-    norm: str = option("linf", "How the budget is measured.", metavar="linf|l2")
-    targeted: bool = option(False, "Aim at the label file's targets, or at seeded random ones.", bool)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +90,26 @@ class CraftOptions(GradientOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RandomOptions(Options):
+    random: bool = option(False, "The model is random on purpose, as a defence.", bool)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccessOptions(GradientOptions, RandomOptions):
+    access: str | None = option(
+        None, "The strongest attacker to run.", str, "transfer|queries|weights", "the strongest possible"
+    )
+    queries: int | None = option(
+        None, "The most for each image and budget.", int, "N", "1000; 100 for a server"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DirectOptions(AccessOptions, NormOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
 class ProgressOptions(Options):
     progress: Progress = option(SILENT, "Told of each task as it advances.", None)
 
@@ -112,14 +142,24 @@ class ExplainOptions(DeviceOptions, FramingOptions):
 @dataclass(frozen=True, kw_only=True)
 class GateOptions(Options):
     max_success: float | str | None = option(None, "Pass only if success is surely no higher.", str, "RATE")
+    min_accuracy: float | str | None = option(
+        None, "Pass only if robust accuracy is surely no lower.", str, "RATE"
+    )
     baseline: str | Path | None = option(None, "Pass only if no worse than this earlier audit.", Path, "DIR")
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditOptions(ProgressOptions, CraftOptions, DataOptions, GateOptions):
+class CheckOptions(ProgressOptions, DataOptions, BatchOptions, SeedOptions, RandomOptions):
+    classes: str | Path | Sequence[str] | None = option(None, "The model's classes in order.", Path, "FILE")
+    defense: str | Defense | Sequence[str | Defense] = option(
+        (), "Put these in front of the model.", list[str], "SPEC"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditOptions(CheckOptions, CraftOptions, AccessOptions, GoalOptions, GateOptions):
     eps: float | str | None = option(None, "The largest budget, at which the gate judges.", shown="16/255")
     thorough: bool = option(False, "More images, larger surrogates and more attacks.", bool)
-    classes: str | Path | Sequence[str] | None = option(None, "The model's classes in order.", Path, "FILE")
     backbone: Models = option((), "Add the model that yours was fine-tuned from.", list[str], "MODEL")
     surrogate: Models = option((), "Your own, in place of the public ones.", list[str], "MODEL")
     fit: Data | None = option(None, "Other labelled images to fit surrogates on.", Path, "DATA")

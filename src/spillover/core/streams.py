@@ -37,6 +37,11 @@ class Streams:
     def __len__(self) -> int:
         return len(self.host)
 
+    def of_rows(self, rows: Sequence[int]) -> "Streams":
+        """Some images' streams. Drawing from them advances these too."""
+        on_device = tuple(self.on_device[row] for row in rows) if self.on_device else ()
+        return replace(self, host=tuple(self.host[row] for row in rows), on_device=on_device)
+
     def bits(self, shape: Sequence[int]) -> Tensor:
         """Uniform int16 values. They cost a tenth as much as floats; `centred` turns them into floats."""
         drawn = torch.empty((len(self), *shape), dtype=torch.int16, device=self.device)

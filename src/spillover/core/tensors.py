@@ -33,6 +33,11 @@ def normalised(values: Tensor) -> Tensor:
     return divide(values, image_mean(values.abs()))
 
 
+def straight_through(values: Tensor, source: Tensor) -> Tensor:
+    """Exactly `values`, with the gradient of `source`."""
+    return values.detach() + (source - source.detach())
+
+
 def beside(like: Tensor, array: np.ndarray) -> Tensor:
     """A host array on the device of `like`, and in its dtype if it holds floats."""
     if array.dtype.kind == "f":

@@ -1,11 +1,13 @@
 """Checks on the tensors that callers hand to the Python API."""
 
+import sys
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from spillover.core.errors import require
+from spillover.core.goal import Goal
 
 Labels = Tensor | Sequence[int]
 _ROUNDING = 1e-4
@@ -40,4 +42,16 @@ def checked_labels(labels: Labels, count: int, classes: int, what: str = "labels
         low >= 0 and high < classes,
         f"{what} span {low} to {high}, but the model's classes are 0 to {classes - 1}.",
     )
-    return values.long()
+    return values.long().clone()
+
+
+def checked_goal(labels: Labels, targets: Labels | None, count: int, classes: int) -> Goal:
+    """`classes` is 0 for a model that gives labels alone."""
+    require(labels is not None, "Give labels: the images' classes, or the model's own predictions.")
+    truth = checked_labels(labels, count, classes or sys.maxsize)
+    aims = None if targets is None else checked_labels(targets, count, classes or sys.maxsize, "targets")
+    require(
+        aims is None or (aims != truth).all(),
+        "Some targets are their images' own labels, which is no attack.",
+    )
+    return Goal.of(truth, aims)

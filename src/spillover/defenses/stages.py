@@ -17,7 +17,7 @@ from spillover.core.errors import SpilloverError, first_line, require, require_i
 from spillover.core.spec import parse_spec
 from spillover.core.spec_options import call_with_options
 from spillover.core.streams import Streams
-from spillover.core.tensors import to_levels
+from spillover.core.tensors import straight_through, to_levels
 from spillover.data.images import to_picture, to_tensor
 from spillover.defenses import purifiers
 from spillover.models.checkpoints import read_checkpoint
@@ -37,7 +37,10 @@ class Defense:
     @torch.no_grad()
     def __call__(self, images: Tensor, seed: int = 0) -> Tensor:
         """Random draws follow from the seed and each image's pixels."""
-        streams = Streams.for_images(images, seed, images.device)
+        return self.differentiably(images, Streams.for_images(images, seed, images.device))
+
+    def differentiably(self, images: Tensor, streams: Streams) -> Tensor:
+        """On the way back, rounding and JPEG count as the identity."""
         for stage in self.stages:
             images = stage(images, streams)
         return images
@@ -68,6 +71,14 @@ def defense(spec: str | Defense) -> Defense:
     return Defense(spec.strip(), tuple(stages), "+".join(checkpoints) or None)
 
 
+def chained(specs: Defenses) -> Defense | None:
+    """Several defences as one, in order."""
+    parts = [defense(spec) for spec in ([specs] if isinstance(specs, str | Defense) else specs)]
+    stages, hashes = (stage for part in parts for stage in part.stages), (part.weights_hash for part in parts)
+    name = "+".join(part.name for part in parts)
+    return Defense(name, tuple(stages), "+".join(filter(None, hashes)) or None) if parts else None
+
+
 def jpeg(*, quality: int = 75) -> Stage:
     """Encode and decode as JPEG, with 4:2:0 chroma."""
     require_in("JPEG's quality", quality, "[1, 100]")
@@ -77,13 +88,15 @@ def jpeg(*, quality: int = 75) -> Stage:
         to_picture(levels).save(content, "JPEG", quality=quality, subsampling="4:2:0")
         return to_tensor(Image.open(content))
 
-    return lambda images, streams: torch.stack([*map(round_trip, to_levels(images).cpu())]).to(images)
+    return lambda images, streams: straight_through(
+        torch.stack([*map(round_trip, to_levels(images).cpu())]).to(images), images
+    )
 
 
 def bit_depth(*, bits: int = 3) -> Stage:
     """Round each value to 2 to the `bits` evenly spaced levels."""
     require_in("The number of bits", bits, "[1, 7]")
-    return lambda images, streams: (images * (2**bits - 1)).round() / (2**bits - 1)
+    return lambda images, streams: straight_through((images * (2**bits - 1)).round() / (2**bits - 1), images)
 
 
 def resize_pad() -> Stage:
@@ -126,7 +139,7 @@ def _purifier(name: str, network: Callable[[purifiers.Weights, Tensor], Tensor],
         purified = network(weights(images.device), colour)
         require(purified.isfinite().all(), f"{name} from {checkpoint} gave NaN or infinite pixels.")
         purified = purified.mean(1, keepdim=True) if images.shape[1] == 1 else purified
-        return to_levels(purified.clamp(0, 1)).to(images.dtype) / 255
+        return straight_through(to_levels(purified.clamp(0, 1)).to(images.dtype) / 255, purified)
 
     try:
         shape = network(weights(torch.device("cpu")), torch.zeros(1, 3, 16, 16)).shape

@@ -28,14 +28,21 @@ class Gradients:
         self.attack, self.batch, self.members = attack, batch, len(members)
         self.copies = list(product(*(range(transform.copies) for transform in attack.transforms)))
         self.broken = torch.zeros(len(batch.clean), dtype=torch.bool, device=batch.clean.device)
+        self._seen: list[Tensor] = []
         self._passes = [_Passes(member, self) for member in members]
 
     @property
     def count(self) -> int:
         return sum(passes.gradients for passes in self._passes)
 
+    @property
+    def logits(self) -> Tensor:
+        """At the last images, averaged over the copies."""
+        return torch.stack(self._seen).mean(0)
+
     def __call__(self, images: Tensor, *, member: int | None = None, dials: Dials | None = None) -> Tensor:
         chosen = self._passes if member is None else [self._passes[member]]
+        self._seen.clear()
         gradient = self._of_copy(images, self.copies[0], chosen, dials or {})
         for copy in self.copies[1:]:
             gradient = gradient + self._of_copy(images, copy, chosen, dials or {})
@@ -68,6 +75,7 @@ class Gradients:
             loss = torch.stack(losses).mean(0).sum()
         else:
             logits = attack.ensemble([partial(passes.logits, copy, dials) for passes in chosen], view)
+            self._seen.append(logits.detach())
             loss = attack.loss(logits, batch.labels).sum()
         if not loss.requires_grad:
             return torch.zeros_like(images)

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from spillover.core.attack import MAX_GRADIENTS, Attack, Batch, Pool
 from spillover.core.errors import require
@@ -16,6 +18,9 @@ from spillover.core.streams import Streams
 from spillover.engine.gradients import Gradients
 from spillover.engine.member import NO_CUES, Carried, Cues, Member
 from spillover.parts.losses import CrossEntropy
+
+# Sees each step's images and logits, and says which go on. It is for attacks whose rules carry nothing.
+Watch = Callable[[Tensor, Tensor], Tensor]
 
 
 class Outcome(NamedTuple):
@@ -33,29 +38,45 @@ def attack_batch(
     labels: Tensor,
     streams: Streams,
     pool: Callable[[], Pool],
+    start: Tensor | None = None,
+    watch: Watch | None = None,
 ) -> Outcome:
-    """No step waits for the device: faults are collected and looked at afterwards."""
+    """Unless it is watched, no step waits for the device: faults are collected and looked at afterwards."""
     budget, size = attack.budget, attack.resolved_step_size
-    images = budget.project(clean + budget.sample(clean, streams), clean) if attack.random_start else clean
+    if start is None:
+        start = budget.project(clean + budget.sample(clean, streams), clean) if attack.random_start else clean
     batch = Batch(
-        clean=clean, current=images, labels=labels, streams=streams, budget=budget, step_size=size, pool=pool
+        clean=clean, current=start, labels=labels, streams=streams, budget=budget, step_size=size, pool=pool
     )
     with closing(Gradients(attack, members, batch)) as gradients:
-        images = _steps(attack, gradients, batch)
+        images = _steps(attack, gradients, batch, watch)
         return Outcome(images, gradients.broken | images.isnan().flatten(1).any(1), gradients.count)
 
 
-def _steps(attack: Attack, gradients: Gradients, batch: Batch) -> Tensor:
+def _steps(attack: Attack, gradients: Gradients, batch: Batch, watch: Watch | None) -> Tensor:
     images, estimator_state = batch.current, None
-    update_states: list[Any] = [None] * len(attack.updates)
-    for step in range(1, attack.steps + 1):
-        chain = tuple(zip(attack.updates, update_states, strict=True))
+    states: list[Any] = [None] * len(attack.updates)
+    for step in range(attack.steps):
         gradients.batch = batch = replace(
-            batch, current=images, is_last_step=step == attack.steps, update_states=chain
+            batch,
+            current=images,
+            is_last_step=step + 1 == attack.steps,
+            progress=step / attack.steps,
+            update_states=tuple(zip(attack.updates, states, strict=True)),
         )
         direction, estimator_state = attack.estimator(gradients, images, estimator_state, batch)
-        for index, (update, state) in enumerate(chain):
-            direction, update_states[index] = update(direction, state, batch)
+        if watch and not (kept := watch(images, gradients.logits)).all():
+            images, direction, states, clean, labels, gradients.broken = tree_map_only(
+                Tensor,
+                itemgetter(kept),
+                (images, direction, states, batch.clean, batch.labels, gradients.broken),
+            )
+            streams = batch.streams.of_rows(kept.nonzero()[:, 0].tolist())
+            batch = replace(batch, clean=clean, current=images, labels=labels, streams=streams)
+            if not len(images):
+                break
+        for index, update in enumerate(attack.updates):
+            direction, states[index] = update(direction, states[index], batch)
         images = batch.budget.project(images.add(direction, alpha=batch.step_size), batch.clean)
     return images
 

@@ -47,9 +47,9 @@ class Predictor:
     def __call__(self, images: Tensor, defend: Defend | None = None) -> Tensor:
         return self._over(images, lambda batch: self.decide(self._batch(batch, defend)))
 
-    def outputs(self, images: Tensor) -> Tensor:
+    def outputs(self, images: Tensor, defend: Defend | None = None) -> Tensor:
         """Logits, or one column of labels from a model that gives nothing else."""
-        return self._over(images, self._batch)
+        return self._over(images, lambda batch: self._batch(batch, defend))
 
     def decide(self, outputs: Tensor) -> Tensor:
         if self.classes:

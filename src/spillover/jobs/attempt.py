@@ -14,7 +14,7 @@ from spillover.core.goal import Goal
 from spillover.core.tensors import to_levels
 from spillover.data.images import Framing, Stored, save_image
 from spillover.data.pipeline import in_batches, io_workers, read_ahead, write_behind
-from spillover.engine.predictor import Defend, Predictor
+from spillover.engine.victim import Victim
 from spillover.jobs.job import Job
 from spillover.store.ledger import Ledger
 from spillover.store.records import Sample
@@ -73,38 +73,32 @@ class Attempt:
                 job.progress.advance(len(rows) * team.size)
         team.wait()
 
-    def answers(
-        self,
-        task: str,
-        predict: Predictor,
-        files: Mapping[int, str],
-        saved: Ledger,
-        defend: Defend | None = None,
-    ) -> dict[int, int]:
+    def answers(self, task: str, victim: Victim, files: Mapping[int, str], saved: Ledger) -> dict[int, int]:
         """The victim's answer for each of the saved `files`. `saved` holds those already given."""
         job, team = self.job, self.job.team
         known = team.of_leader(saved.read() if team.leads else {})
-        if not defend:
-            earlier = {files[row]: int(known[row][0]) for row in reversed([*files]) if row in known}
-            self.require_same_answers(predict, earlier)
+        self.require_same_answers(
+            victim, {files[row]: int(known[row][0]) for row in [*files][::-1] if row in known}
+        )
         left = [row for row in files if row not in known]
         job.progress.start(task, len(files), len(files) - len(left))
         mine = team.share(in_batches(left, _PIECE.get(job.device.type, _PIECE["cpu"])))
         images = read_ahead(partial(self._read, files.__getitem__), mine, io_workers(job.device))
         for rows, batch in zip(mine, images, strict=True):
-            saved.write(rows, predict(batch, defend)[:, None].tolist())
+            saved.write(rows, victim(batch)[:, None].tolist())
             job.progress.advance(len(rows) * team.size)
         team.wait()
         known = team.of_leader(saved.read() if team.leads else {})
         return {row: int(known[row][0]) for row in files}
 
-    def require_same_answers(self, predict: Predictor, earlier: Mapping[str, int]) -> None:
+    def require_same_answers(self, victim: Victim, earlier: Mapping[str, int]) -> None:
         """A server or a function can change behind its name, so some saved answers are asked for again."""
-        model = predict.network.classifier
-        if model.is_opaque and (files := list(filter(self.folder.has, earlier))[:_ASKED_AGAIN]):
+        model = victim.model
+        files = list(filter(self.folder.has, earlier))[:_ASKED_AGAIN] if model.is_opaque else []
+        if files and not victim.is_random:
             model.forget()
             require(
-                predict(self._read(str, files)).tolist() == [earlier[file] for file in files],
+                victim(self._read(str, files)).tolist() == [earlier[file] for file in files],
                 f"{model.name} no longer gives the answers that {self.folder.path} holds, so it is another "
                 "model now. Choose a new folder.",
             )

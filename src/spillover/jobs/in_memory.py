@@ -1,6 +1,5 @@
 """Craft and score tensors, with no folder."""
 
-import sys
 import warnings
 from functools import partial
 
@@ -9,11 +8,10 @@ from torch import Tensor
 
 from spillover.core.attack import Attack
 from spillover.core.errors import WeakerAttackWarning, require
-from spillover.core.goal import Goal
 from spillover.core.keywords import with_keywords
 from spillover.core.options import CraftOptions, EvaluateOptions, ModelLike, Models
 from spillover.core.statistics import Score
-from spillover.data.tensors import Labels, checked_images, checked_labels
+from spillover.data.tensors import Labels, checked_goal, checked_images
 from spillover.defenses import stages
 from spillover.engine.crafter import Crafter
 from spillover.jobs.job import started
@@ -55,7 +53,7 @@ def craft(
     )
     with started(options, images) as job:
         crafter = Crafter(attack, load_models(surrogate), images.shape[1:], len(images), job.device, options)
-        goal = Goal.of(*_checked(labels, targets, len(images), crafter.classes))
+        goal = checked_goal(labels, targets, len(images), crafter.classes)
         for caution in crafter.warnings:
             warnings.warn(caution["text"], WeakerAttackWarning, stacklevel=3)
         result = crafter(images.clone(), goal, [f"image {index}" for index in range(len(images))])
@@ -95,17 +93,6 @@ def evaluate(
     )
     with started(options, images) as job:
         predict = job.predictor(load_model(victim), images.shape[1:], 2 * len(images))
-        classes = _checked(labels, targets, len(images), predict.classes or sys.maxsize)
-        return Score.of(predict(images, defend), predict(adversarial, defend), *classes)
-
-
-def _checked(
-    labels: Labels, targets: Labels | None, count: int, classes: int
-) -> tuple[Tensor, Tensor | None]:
-    truth = checked_labels(labels, count, classes).clone()
-    aims = None if targets is None else checked_labels(targets, count, classes, "targets").clone()
-    require(
-        aims is None or (aims != truth).all(),
-        "Some targets are their images' own labels, which is no attack.",
-    )
-    return truth, aims
+        goal = checked_goal(labels, targets, len(images), predict.classes)
+        answers = predict(images, defend), predict(adversarial, defend)
+        return Score.of(*answers, torch.as_tensor(labels).cpu(), goal.classes if goal.targeted else None)

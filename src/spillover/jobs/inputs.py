@@ -1,5 +1,6 @@
 """Open the data for some models, and check all that is cheap to check before any long work."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -21,18 +22,23 @@ from spillover.models.classifier import Classifier, require_same_classes
 from spillover.models.loaders import as_list, load_model
 
 DEFAULT_SIZE = (224, 224)
-_IMAGES_FOR_SIZE, _READ_AT_ONCE = 16, 32
+_IMAGES_FOR_SIZE, _READ_AT_ONCE = 33, 32
 Choose = Callable[[Dataset], Dataset]
 
 
 def framing_for(
     classifier: Classifier, options: FramingOptions, device: torch.device, images: Sequence[Stored] = ()
 ) -> Framing:
-    """A model that states no size gets the smaller of 224 and the images' own, if it can run on that."""
+    """A model that states no size gets the smaller of 224 and the images' usual one, if it runs on that."""
     size, is_guess = options.size, options.size is None and classifier.size is None
     sizes = [(size, size) if isinstance(size, int) else size or classifier.size or DEFAULT_SIZE]
-    if is_guess and len(own := {open_picture(image).size[::-1] for image in images[:_IMAGES_FOR_SIZE]}) == 1:
-        sizes = sorted([*own, DEFAULT_SIZE], key=max)
+    if is_guess and images:
+        # Enlarging small images would average most of an attack away, so a few odd sizes must not decide.
+        own = sorted(
+            (open_picture(image).size[::-1] for image in images[:_IMAGES_FOR_SIZE]),
+            key=lambda sides: (math.prod(sides), sides),
+        )
+        sizes = sorted([own[(len(own) - 1) // 2], DEFAULT_SIZE], key=max)
     for sides in sizes:
         try:
             classifier.profile(torch.empty(0, *Framing(sides, 3, options.resize).shape, device=device))
@@ -54,8 +60,8 @@ def opened(
     return choose(open_dataset(data, options)).verified(options.skip_bad, problems, job.progress, job.team)
 
 
-def predictions(predict: Predictor, items: Sequence[Item], framing: Framing) -> Tensor:
-    batches = in_batches([item.path for item in items], max(predict.batching.size, _READ_AT_ONCE))
+def predictions(predict: Callable[[Tensor], Tensor], items: Sequence[Item], framing: Framing) -> Tensor:
+    batches = in_batches([item.path for item in items], _READ_AT_ONCE)
     return torch.cat([predict(images) for images in read_ahead(framing.read_all, batches)])
 
 

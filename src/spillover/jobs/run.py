@@ -1,6 +1,6 @@
 """From images to a run folder: craft, then score."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +11,7 @@ from spillover.core.attack import Attack
 from spillover.core.errors import Problems, require, some
 from spillover.core.keywords import with_keywords
 from spillover.core.options import DEFAULT_SURROGATE, Data, Models, ProgressOptions, RunOptions
+from spillover.data.dataset import Item
 from spillover.data.images import PHOTOS
 from spillover.data.sources import shown_as
 from spillover.defenses.stages import Defenses
@@ -117,7 +118,7 @@ def _craft(
     crafter = prepared(earlier)
     if _plans(leaders := team.of_leader(_choices(crafter))) != _plans(_choices(crafter)):
         crafter = prepared(leaders)
-    samples = samples or samples_of(inputs, inputs.labels(job), attack.targeted, options.seed)
+    samples = samples or samples_of(items, inputs.labels(job), inputs.classes * attack.targeted, options.seed)
     require(len(samples) == len(items), f"{folder.path / 'samples.csv'} no longer lists every image.")
     with folder.locked(team.leads):
         if team.leads:
@@ -132,12 +133,7 @@ def _craft(
         )
         if team.leads and not is_finished:
             gradients, _, seconds = np.mean(list(costs.read().values()), 0).tolist()
-            cost: Summary = {
-                "gradients_per_image": round(gradients),
-                "seconds_per_image": seconds,
-                "victims": [],
-            }
-            folder.write_summary(cost | {"warnings": warnings})
+            folder.write_summary(folder.new_summary(gradients, seconds, warnings))
         if team.leads:
             costs.remove()
 
@@ -169,13 +165,20 @@ def _choices(crafter: Crafter) -> Choices:
     }
 
 
-def samples_of(inputs: Inputs, labels: Sequence[int], targeted: bool, seed: int) -> list[Sample]:
+def samples_of(
+    items: Sequence[Item],
+    labels: Sequence[int],
+    classes: int,
+    seed: int,
+    key: Callable[[Item], str] = lambda item: item.source,
+) -> list[Sample]:
+    """With targets among this many `classes`, or with none for 0. Random ones follow from an image's `key`."""
     samples = []
-    for index, (item, label) in enumerate(zip(inputs.dataset.items, labels, strict=True)):
-        target = item.target if targeted and isinstance(item.target, int) else None
-        if targeted and target is None:
-            stream = np.random.default_rng(list(f"{seed}:{item.source}".encode(errors="replace")))
-            target = (label + int(stream.integers(1, inputs.classes))) % inputs.classes
+    for index, (item, label) in enumerate(zip(items, labels, strict=True)):
+        target = item.target if classes and isinstance(item.target, int) else None
+        if classes and target is None:
+            stream = np.random.default_rng(list(f"{seed}:{key(item)}".encode(errors="replace")))
+            target = (label + int(stream.integers(1, classes))) % classes
         require(target != label, f"The target class of {item.source} is its own label.")
         samples.append(numbered_sample(index, item.source, label, target))
     return samples

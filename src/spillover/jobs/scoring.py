@@ -14,6 +14,7 @@ from spillover.core.options import EvaluateRunOptions, Models
 from spillover.data.images import Framing
 from spillover.defenses import stages
 from spillover.defenses.stages import Defense, Defenses
+from spillover.engine.victim import Victim
 from spillover.jobs.attempt import Attempt
 from spillover.jobs.job import Job, started
 from spillover.models.classifier import Classifier, require_same_classes
@@ -117,13 +118,13 @@ class Scorer:
             if model.is_opaque and not defense:
                 rows = zip(self.before.samples, self.before.rows(key), strict=False)
                 earlier = {sample.adversarial: row.adversarial_prediction for sample, row in rows}
-                self.attempt.require_same_answers(predictor(), earlier)
+                self.attempt.require_same_answers(Victim(predictor()), earlier)
             if not self._is_scored(key):
                 if job.team.leads and not model.is_opaque and (clean := self._answers_of_a_twin(key)):
                     saved.write(range(count), ([answer] for answer in clean))
                 task = f"Scoring {model.name}" + (f" behind {name}" if name else "")
-                defend = defense and partial(defense, seed=self.record["seed"])
-                answers = list(self.attempt.answers(task, predictor(), self.files, saved, defend).values())
+                victim = Victim(predictor(), defense, self.record["seed"])
+                answers = list(self.attempt.answers(task, victim, self.files, saved).values())
                 if job.team.leads:
                     self.summary = self.folder.add_victim(self.summary, key, answers[:count], answers[count:])
                 self.summary = job.team.of_leader(self.summary)

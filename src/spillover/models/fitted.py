@@ -43,15 +43,15 @@ def headless(backbone: Classifier, device: torch.device) -> Classifier:
     return copy
 
 
-def with_head(trunk: Classifier, features: Tensor, labels: Tensor, classes: int) -> Classifier:
-    network = nn.Sequential(Body(trunk.body.network).cpu(), _logistic_regression(features, labels, classes))
+def with_head(trunk: Classifier, head: nn.Module) -> Classifier:
+    network = nn.Sequential(Body(trunk.body.network).cpu(), head)
     return (
         trunk.cpu().variant(network=network, name=f"{trunk.name} with a fitted head", class_names=None).eval()
     )
 
 
 @torch.enable_grad()
-def _logistic_regression(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+def fitted_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
     mean, std = features.mean(0), features.std(0)
     # Features that barely vary on these images would otherwise get huge weights.
     scale = std + 0.2 * std.mean() + 1e-8
@@ -93,14 +93,30 @@ def _strided(channels: int, classes: int) -> nn.Module:
 SMALL_NETWORKS = {"pooling": _pooling, "strided": _strided}
 
 
+def small_network(kind: str, images: Tensor, classes: int) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        return SMALL_NETWORKS[kind](images.shape[1], classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _statistics(images: Tensor) -> tuple[float, float]:
+    return float(images.mean()), float(images.std()) + 1e-6
+
+
+def as_small_surrogate(kind: str, network: nn.Module, images: Tensor) -> Classifier:
+    mean, std = _statistics(images)
+    return Classifier(
+        network, name=f"a small {kind} CNN", mean=mean, std=std, channels=images.shape[1]
+    ).eval()
+
+
 @torch.enable_grad()
-def small_network(kind: str, images: Tensor, labels: Tensor, classes: int, seed: int) -> Classifier:
+def trained_small_network(kind: str, images: Tensor, labels: Tensor, classes: int, seed: int) -> nn.Module:
     """Trained from scratch, as models of small images mostly are: it resembles them as no backbone does."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = SMALL_NETWORKS[kind](images.shape[1], classes)
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        mean, std = float(images.mean()), float(images.std()) + 1e-6
+        mean, std = _statistics(images)
         solver = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
         schedule = torch.optim.lr_scheduler.OneCycleLR(solver, 4e-3, total_steps=_SMALL_STEPS)
         for rows in torch.randint(len(images), (_SMALL_STEPS, _SMALL_BATCH)):
@@ -108,6 +124,4 @@ def small_network(kind: str, images: Tensor, labels: Tensor, classes: int, seed:
             F.cross_entropy(network((images[rows] - mean) / std), labels[rows]).backward()
             solver.step()
             schedule.step()
-    return Classifier(
-        network, name=f"a small {kind} CNN", mean=mean, std=std, channels=images.shape[1]
-    ).eval()
+    return network

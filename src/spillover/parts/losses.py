@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spillover.core.errors import require_in
+from spillover.core.goal import Goal
 
 _SUREST = 20
 
@@ -51,6 +52,11 @@ class Margin:
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
         return _without_label(logits, labels).amax(1) - of_label(logits, labels)
+
+
+def lead_of(logits: Tensor, goal: Goal) -> Tensor:
+    """How far past the boundary each image is. It is negative until the goal is met."""
+    return Margin()(logits, goal.classes) * (-1 if goal.targeted else 1)
 
 
 def of_label(values: Tensor, labels: Tensor) -> Tensor:

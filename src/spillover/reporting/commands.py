@@ -56,12 +56,19 @@ def _of_audit(results: Results, given: dict[str, Any]) -> dict[str, Any]:
     assert results.audit
     settings, gate = results.record["audit"], results.audit.get("gate", [])
     return {
-        "model": results.audit["model"],
-        "max-success": [str(each["limit"]) for each in gate if "limit" in each],
+        "model": settings["model"]["name"],
+        **{each["test"].replace("_", "-"): str(each["limit"]) for each in gate if "limit" in each},
+        "access": results.audit.get("access", "transfer"),
+        "queries": results.audit.get("access", "transfer") != "transfer" and settings["queries"],
+        "norm": settings.get("norm") == "l2" and "l2",
+        "defense": (settings.get("defense") or [None])[0],
         "baseline": [each.get("baseline") for each in gate],
         "classes": given["classes"],
         "fit": given["fit"],
         "surrogate": [each["name"] for each in settings["surrogate"]],
-        **{key: settings.get(key) for key in ("backbone", "thorough", "attack", "steps", "limit")},
+        **{
+            key: settings.get(key)
+            for key in ("backbone", "thorough", "attack", "steps", "limit", "targeted", "random")
+        },
         "precision": settings["precision"] != "auto" and settings["precision"],
     }

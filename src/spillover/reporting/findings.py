@@ -1,34 +1,19 @@
 """Results in words, shared by the terminal and the report."""
 
-from typing import NamedTuple
-
 from spillover.core.errors import some
-from spillover.store.records import Rate, VictimEntry
+from spillover.reporting.audits import AuditWords, Verdict, interval
+from spillover.store.records import VictimEntry
 from spillover.store.results import Results
 
 COLUMNS = ("Victim", "Clean correct", "Fooled", "Success", "95% interval", "Error")
-BUDGET_COLUMNS = ("Budget", "Fooled", "Success", "95% interval", "Random noise")
 CAVEAT = (
-    "Surviving transfer attacks does not prove that a model is robust. These rates are lower bounds: an "
-    "attacker who has the model, or can query it often, will do better."
+    "Surviving these attacks does not prove that a model is robust. The rates are lower bounds: a stronger "
+    "attacker can only do better."
 )
-_TONES = {"fail": "The gate failed.", "undecided": "The gate did not pass.", "pass": "The gate passed."}
-
-
-class Verdict(NamedTuple):
-    """`tone` is the gate's outcome, or empty where there is no gate."""
-
-    headline: str
-    details: list[str]
-    tone: str = ""
 
 
 def victim_name(victim: VictimEntry) -> str:
     return victim["name"] + (f" behind {victim['defense']}" if victim["defense"] else "")
-
-
-def interval(score: VictimEntry | Rate) -> str:
-    return "n/a" if score["success"] is None else f"{score['success_low']:.1%} to {score['success_high']:.1%}"
 
 
 def victim_row(victim: VictimEntry) -> tuple[str, ...]:
@@ -40,20 +25,6 @@ def victim_row(victim: VictimEntry) -> tuple[str, ...]:
         interval(victim),
         f"{victim['error']:.1%}",
     )
-
-
-def budget_rows(results: Results) -> list[tuple[str, ...]]:
-    correct = results.summary["victims"][0]["clean_correct"] if results.audit else 0
-    return [
-        (
-            results.budget(row["eps"]),
-            f"{row['fooled']}/{correct}",
-            f"{row['success']:.1%}",
-            interval(row),
-            f"{row['noise']['success']:.1%}",
-        )
-        for row in (results.audit["budgets"] if results.audit else ())
-    ]
 
 
 def attack_name(results: Results) -> str:
@@ -81,7 +52,7 @@ def cost(results: Results) -> str:
 
 def verdict(results: Results) -> Verdict:
     if results.audit:
-        return _of_audit(results)
+        return AuditWords(results, results.audit).verdict()
     scored = [victim for victim in results.summary["victims"] if victim["success"] is not None]
     scored = sorted([each for each in scored if each["black_box"]] or scored, key=_success)
     if not scored:
@@ -117,34 +88,6 @@ def _success(victim: VictimEntry) -> float:
     return victim["success"] or 0
 
 
-def _of_audit(results: Results) -> Verdict:
-    assert results.audit
-    first, last = results.audit["budgets"][0], results.audit["budgets"][-1]
-    findings, correct = results.audit.get("gate", []), results.summary["victims"][0]["clean_correct"]
-    details = [
-        f"That is {last['fooled']} of {correct}, with no pixel changed by more than "
-        f"{results.budget()}. The true "
-        f"rate is likely {interval(last)}. Random noise of that size fools it on "
-        f"{last['noise']['success']:.0%}."
-    ]
-    if first is not last and first["fooled"]:
-        details.append(
-            f"At {results.budget(first['eps'])}, which is hard to see, {first['success']:.0%} "
-            "already fool it."
-        )
-    if last["fooled"] == last["noise"]["fooled"]:
-        details.append(
-            "No attack beat the noise: the model resists them, or the surrogates are too unlike it."
-        )
-    tone = next((tone for tone in _TONES if any(each["outcome"] == tone for each in findings)), "")
-    text = (
-        f"Someone without this model can fool it on {last['success']:.0%} of the images that it gets right."
-    )
-    return Verdict(
-        f"{_TONES.get(tone, '')} {text}".strip(), details + [each["text"] for each in findings], tone
-    )
-
-
 def warnings(results: Results) -> list[str]:
     return [each["text"] for each in results.summary.get("warnings", ())]
 
@@ -160,7 +103,7 @@ def notes(results: Results) -> list[str]:
     if data["skipped"]:
         found.append(f"Skipped as unreadable: {some(data['skipped'], 20)}.")
     if results.audit and not results.summary["victims"][0]["black_box"]:
-        found.append("One surrogate is the audited model itself, so this is not a black-box result.")
+        found.append("One surrogate is the audited model itself, so transfer is not a black-box result.")
     return found + [
         f"{victim_name(victim)} gets only {victim['clean_correct']} of {victim['images']} clean "
         "images right, "

@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from spillover.core.files import write_text
 from spillover.reporting import comparison, figures, findings
+from spillover.reporting.audits import AuditWords
 from spillover.reporting.commands import command
 from spillover.reporting.gallery import gallery
 from spillover.reporting.visibility import visibility
@@ -25,6 +26,7 @@ def write_page(runs: Sequence[Results], file: Path) -> None:
     page = pages.get_template("page.html.jinja").render(
         findings=findings,
         first=first,
+        audit=AuditWords(first, first.audit) if is_single and first.audit else None,
         is_single=is_single,
         runs=list(
             zip(comparison.run_names(runs), runs, map(command, runs), map(visibility, runs), strict=True)

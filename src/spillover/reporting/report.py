@@ -6,6 +6,7 @@ from pathlib import Path
 from spillover.core.errors import Problems, require
 from spillover.core.files import require_writable, write_text
 from spillover.reporting import findings, tables
+from spillover.reporting.audits import AuditWords
 from spillover.reporting.comparison import compare, run_names
 from spillover.reporting.page import all_notes, write_page
 from spillover.store.results import Results
@@ -57,8 +58,6 @@ def _audits_in_words(runs: Sequence[Results]) -> Iterator[str]:
     """A table's row holds only an audit's largest budget."""
     for name, results in zip(run_names(runs), runs, strict=True):
         if results.audit:
-            sweep = (
-                f"{rate} at {budget} (noise {noise})"
-                for budget, _, rate, _, noise in findings.budget_rows(results)
-            )
-            yield f"{name}: {findings.verdict(results).headline} By budget: {', '.join(sweep)}."
+            rows = AuditWords(results, results.audit).table()[1]
+            sweep = ", ".join(f"{rate} at {budget} (noise {noise})" for budget, _, rate, *_, noise in rows)
+            yield f"{name}: {findings.verdict(results).headline} By budget: {sweep}."

@@ -23,12 +23,12 @@ _SCORES = ("images", "clean_correct", "fooled", "success", "success_low", "succe
 _PAIRED = ("paired_images", "difference", "difference_low", "difference_high")
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return " ".join("".join(character if character.isprintable() else " " for character in text).split())
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$!@]|:(?=//)|(?<=www)\.|^[#+=-])", r"\\\1", _one_line(text))
+    return re.sub(r"([\\`*_\[\]<>|&~$!@]|:(?=//)|(?<=www)\.|^[#+=-])", r"\\\1", one_line(text))
 
 
 def markdown_table(columns: Cells, rows: Sequence[Cells]) -> str:
@@ -48,7 +48,7 @@ def as_markdown(rows: Sequence[Row], notes: Sequence[str]) -> str:
 def as_latex(rows: Sequence[Row], notes: Sequence[str]) -> str:
     """A tabular that needs no package."""
     header, *body = (
-        " & ".join(_one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
+        " & ".join(one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
         for cells in (COLUMNS, *(row.cells() for row in rows))
     )
     table = [
@@ -60,7 +60,7 @@ def as_latex(rows: Sequence[Row], notes: Sequence[str]) -> str:
         r"\hline",
     ]
     return "\n".join(
-        [*table, r"\end{tabular}", *(f"\n{_one_line(note).translate(_LATEX)}" for note in notes), ""]
+        [*table, r"\end{tabular}", *(f"\n{one_line(note).translate(_LATEX)}" for note in notes), ""]
     )
 
 

@@ -1,11 +1,12 @@
 """Numbers for each row of some long work, saved in pieces, so that an interruption loses only the last."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from spillover.core.errors import SpilloverError
+from spillover.core.files import short_hash
 from spillover.store.formats import Format
 from spillover.store.records import Versioned
 
@@ -31,7 +32,15 @@ class Ledger:
 
     def write(self, rows: Sequence[int], values: Iterable[Sequence[float]]) -> None:
         piece: Piece = {"rows": dict(zip(rows, map(list, values), strict=True))}
-        _PIECE.write(self.folder / f"{rows[0]}-{rows[-1]}.json", piece, durable=False)
+        _PIECE.write(self.folder / f"{rows[0]}-{short_hash(list(rows))}.json", piece, durable=False)
+
+    def forget(self, rows: Collection[int]) -> None:
+        for file in self.folder.glob("*.json"):
+            with suppress(SpilloverError):
+                if (held := _PIECE.read(file)["rows"]).keys() & rows:
+                    _PIECE.write(
+                        file, {"rows": {row: held[row] for row in held.keys() - rows}}, durable=False
+                    )
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

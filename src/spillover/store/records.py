@@ -8,6 +8,9 @@ from typing_extensions import TypedDict
 from spillover.core.goal import Goal
 from spillover.store.formats import Format
 
+# From the weakest access to the strongest. Each includes those before it.
+LEVELS = ("transfer", "queries", "weights")
+
 
 @with_config({"extra": "allow"})
 class Open(TypedDict):
@@ -80,6 +83,12 @@ class AuditSettings(Open):
     steps: int | None
     seed: int
     precision: str
+    access: NotRequired[str]
+    queries: NotRequired[int]
+    norm: NotRequired[str]
+    targeted: NotRequired[bool]
+    random: NotRequired[bool]
+    defense: NotRequired[list[str | None] | None]
     model: ModelEntry
     images: list[str | int | None]
     framing: list[int | str]
@@ -124,6 +133,8 @@ class RunRecord(RunSettings, Choices):
     given: NotRequired[dict[str, str | None]]
     audit: NotRequired[AuditSettings]
     outline: NotRequired[AuditOutline]
+    trials: NotRequired[list[str]]
+    date: NotRequired[str]
 
 
 class Rate(Open):
@@ -162,11 +173,24 @@ class Summary(Versioned):
     seconds_per_image: float
     victims: list[VictimEntry]
     warnings: NotRequired[list[Caution]]
+    # The largest change that an image really has, in the budget's norm.
+    measured_eps: NotRequired[float]
+    # The rows that repeat an earlier row's picture and label, and are not counted again.
+    repeats: NotRequired[list[int]]
 
 
 class BudgetResult(Rate):
     eps: float
     noise: Rate
+    robust_accuracy: NotRequired[float | None]
+    by_access: NotRequired[dict[str, Rate]]
+
+
+class ClassResult(Open):
+    label: int
+    images: int
+    clean_correct: int
+    fooled: int
 
 
 class TrialResult(Open):
@@ -175,6 +199,9 @@ class TrialResult(Open):
     accuracy: float | None
     recipes: list[str]
     fooled: list[int]
+    access: NotRequired[str]
+    gradients: NotRequired[int]
+    queries: NotRequired[int]
 
 
 Outcome = Literal["pass", "fail", "undecided"]
@@ -200,6 +227,19 @@ class Audit(Versioned):
     fooled_at: dict[str, list[int | float]]
     gate: NotRequired[list[Finding]]
     passed: NotRequired[bool]
+    access: NotRequired[str]
+    clean_accuracy: NotRequired[float | None]
+    classes: NotRequired[list[ClassResult]]
+    warnings: NotRequired[list[Caution]]
+
+
+class Checks(TypedDict):
+    model: str
+    access: str
+    images: int
+    clean_accuracy: float | None
+    checks: list[str]
+    notes: list[str]
 
 
 class Sample(NamedTuple):

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from spillover.core.errors import require
+from spillover.core.goal import Goal
 from spillover.core.imagenet import IMAGENET_CLASSES, imagenet_names
 from spillover.store.records import Audit, Prediction, RunRecord, Sample, Summary, VictimKey
 from spillover.store.run_folder import RunFolder
@@ -64,11 +65,17 @@ class Results:
             if row.clean_prediction == row.label
         }
 
-    def fooled_by(self, eps: float) -> dict[str, bool]:
+    def content_of(self, sample: Sample) -> tuple[bytes, Goal]:
+        """What makes it the same image in another folder, whatever its name."""
+        return self.folder.picture(sample.clean).tobytes(), sample.goal
+
+    def fooled_by(self, eps: float) -> dict[tuple[bytes, Goal], bool]:
         """The audited model's outcomes within a budget."""
         hits = self.audit["fooled_at"] if self.audit else {}
-        sources = (sample.source for sample in self.outcomes(self.summary["victims"][0]))
-        return {source: source in hits and hits[source][0] <= eps for source in sources}
+        return {
+            self.content_of(sample): sample.source in hits and hits[sample.source][0] <= eps
+            for sample in self.outcomes(self.summary["victims"][0])
+        }
 
     @cached_property
     def _class_names(self) -> Sequence[str]:

@@ -1,7 +1,7 @@
 """The one rule for going on with earlier work: its settings are the same, or it is left alone."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from textwrap import shorten
 
 from spillover.core.errors import require, some
@@ -9,9 +9,23 @@ from spillover.core.errors import require, some
 _IDENTITIES = ("identity", "code")
 
 
-def require_same(earlier: Mapping[str, object], now: Mapping[str, object], found: str, advice: str) -> None:
-    """Every key of `now` is compared. The message is `found`, then the changes, then `advice`."""
-    changes = list(differences({key: earlier.get(key) for key in now}, now))
+def require_same(
+    earlier: Mapping[str, object],
+    now: Mapping[str, object],
+    found: str,
+    advice: str,
+    may_change: Collection[str] = (),
+) -> None:
+    """Every key of `now` is compared, but for inner ones that `may_change`. `found` starts the message."""
+
+    def fixed(value: object) -> object:
+        return (
+            {key: each for key, each in value.items() if key not in may_change}
+            if isinstance(value, dict)
+            else value
+        )
+
+    changes = list(differences(*({key: fixed(each.get(key)) for key in now} for each in (earlier, now))))
     require(not changes, f"{found}: {some(changes, 3, '; ')}. {advice}")
 
 

@@ -29,6 +29,7 @@ from spillover.store.records import (
     RUN,
     SUMMARY,
     Audit,
+    Caution,
     Prediction,
     RunRecord,
     Sample,
@@ -40,7 +41,8 @@ from spillover.store.resume import require_same
 
 Row = TypeVar("Row", Sample, Prediction)
 _PNG_END = b"IEND\xaeB`\x82"
-_SUBFOLDERS = ("clean", "adversarial")
+ATTEMPTS = ".attempts"
+_SUBFOLDERS = ("clean", "adversarial", ATTEMPTS)
 
 
 def numbered_sample(index: int, source: str, label: int, target: int | None) -> Sample:
@@ -98,13 +100,19 @@ class RunFolder:
         require(self.has("summary.json"), f"{self.path} is not finished. Run the command that made it again.")
         return record
 
-    def matching_record(self, settings: Mapping[str, object]) -> RunRecord | None:
+    def matching_record(
+        self, settings: Mapping[str, object], may_change: Sequence[str] = ()
+    ) -> RunRecord | None:
         """The record of an earlier command, if there was one. It must have had the same settings."""
         if not self.has("run.json"):
             return None
         earlier = self.read_record()
         require_same(
-            earlier, settings, f"{self.path} holds a run with other settings", "Choose a new folder."
+            earlier,
+            settings,
+            f"{self.path} holds a run with other settings",
+            "Choose a new folder.",
+            may_change,
         )
         return earlier
 
@@ -119,6 +127,15 @@ class RunFolder:
 
     def read_summary(self) -> Summary:
         return SUMMARY.read(self.path / "summary.json")
+
+    def new_summary(self, gradients: float, seconds: float, warnings: list[Caution]) -> Summary:
+        """For the images as they are saved, with no victims yet."""
+        return {
+            "gradients_per_image": round(gradients),
+            "seconds_per_image": seconds,
+            "victims": [],
+            "warnings": warnings,
+        }
 
     def write_summary(self, summary: Summary) -> Summary:
         return SUMMARY.write(self.path / "summary.json", summary)

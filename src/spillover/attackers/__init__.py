@@ -1,0 +1,1 @@
+"""Attackers that use the victim itself: its answers, or its weights."""

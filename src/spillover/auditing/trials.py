@@ -1,0 +1,101 @@
+"""An audit's trials: one attacker each, from the weakest access to the strongest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from spillover.attackers.access import allowed_queries, query_attacker
+from spillover.attackers.white_box import WhiteBox
+from spillover.auditing.checked import AuditInputs, CheckedModel
+from spillover.auditing.settings import NOISE
+from spillover.auditing.surrogates import Candidate
+from spillover.core.attack import Attack
+from spillover.core.attacker import Attacker
+from spillover.core.files import short_hash
+from spillover.engine.crafter import Crafter, adapted
+from spillover.jobs.run import versions
+from spillover.methods.description import describe
+from spillover.models.classifier import Classifier
+from spillover.store.records import Caution
+
+LABEL_FREE = "auto+fda"
+_MOST_GUIDES = 4
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`attacker` prepares it at one budget. Its saved attempts hold for as long as `identity` is the same.
+
+    `accuracy` is its surrogate's, and `recipes` says where the settings of `auto` came from.
+    """
+
+    name: str
+    access: str
+    method: str
+    identity: object
+    attacker: Callable[[float], Attacker]
+    surrogates: Sequence[Classifier] = ()
+    accuracy: float | None = None
+    recipes: Sequence[str] = ()
+    recipe_hash: str = ""
+    warnings: Sequence[Caution] = ()
+
+
+def transfer_trials(inputs: AuditInputs, checked: CheckedModel, found: Sequence[Candidate]) -> list[Trial]:
+    """The last is the control."""
+    settings, trial = inputs.settings, partial(_transfer, inputs, len(checked.labels))
+    useful = [each for each in found if each.accuracy is not None]
+    trials = [trial(spec, [model], accuracy) for model, accuracy in useful for spec in settings.attacks]
+    if not settings.options.targeted:
+        trials += [trial(LABEL_FREE, [model]) for model, accuracy in found if accuracy is None]
+    are_alike = (
+        len({model.profile(checked.victim.predict.network.photos).classes for model, _ in useful}) == 1
+    )
+    if settings.effort.together and len(useful) > 1 and are_alike:
+        trials.append(trial(settings.attacks[0], [model for model, _ in useful]))
+    return [*trials, replace(trial(NOISE, [(useful or found)[0].model]), name="Random noise")]
+
+
+def _transfer(
+    inputs: AuditInputs,
+    images: int,
+    spec: str | Attack,
+    models: Sequence[Classifier],
+    accuracy: float | None = None,
+) -> Trial:
+    settings, shape, device = inputs.settings, inputs.framing.shape, inputs.job.device
+    attack, recipes, warnings = adapted(settings.build(spec, settings.usual_eps), models, shape, device)
+    described, on = (
+        short_hash(describe(attack)),
+        models[0].name if len(models) == 1 else "all of them together",
+    )
+
+    def attacker(eps: float) -> Crafter:
+        return Crafter(settings.build(spec, eps), models, shape, 4 * images, device, settings.options)
+
+    identity = described, [each.describe(shape, device)["identity"] for each in models]
+    trial = Trial(f"{attack.name} on {on}", "transfer", attack.name, identity, attacker, models, accuracy)
+    return replace(trial, recipes=recipes, recipe_hash=described if recipes else "", warnings=warnings)
+
+
+def query_trial(
+    inputs: AuditInputs, checked: CheckedModel, found: Sequence[Candidate], before: Sequence[Trial]
+) -> Trial:
+    """Each earlier trial, the clean image and the final score take one of an image's queries."""
+    settings, victim = inputs.settings, checked.victim
+    allowed = allowed_queries(victim, settings.options)
+    options = replace(settings.options, queries=max(allowed - (len(before) + 2) * victim.draws, 0))
+    guides, shape = [model for model, accuracy in found if accuracy][:_MOST_GUIDES], inputs.framing.shape
+
+    def attacker(eps: float) -> Attacker:
+        every = (len(checked.labels), *shape)
+        return query_attacker(victim, guides, every, settings.budget(eps), options.targeted, options)
+
+    name = f"Up to {allowed} queries for {'scores' if victim.predict.classes else 'labels'}"
+    identity = name, [each.identity for each in before], versions()["spillover"]
+    return Trial(name, "queries", "queries", identity, attacker)
+
+
+def weights_trial(inputs: AuditInputs, white_box: WhiteBox) -> Trial:
+    identity, budget = ("weights", versions()["spillover"]), inputs.settings.budget
+    return Trial("Its own gradients", "weights", "weights", identity, lambda eps: white_box.at(budget(eps)))
