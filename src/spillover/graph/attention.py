@@ -1,12 +1,15 @@
-"""Spell out fused attention, which never forms its map and has no second derivative."""
+"""Spell out fused and linear attention, which never form their map. The fused has no second derivative."""
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from spillover.graph.junctions import same
 from spillover.graph.nodes import arguments
 
 FUSED_ATTENTION = "scaled_dot_product_attention"
+# The `operator` of the sites in linear attention.
+LINEAR_ATTENTION = "linear"
 
 
 def unfuse(node: Node) -> tuple[Node, Node]:
@@ -17,6 +20,17 @@ def unfuse(node: Node) -> tuple[Node, Node]:
         scores = node.graph.call_function(attention_scores, inputs)
         attention = node.graph.call_function(torch.softmax, (scores, -1))
     node.target, node.args, node.kwargs = attend, (attention, given["value"]), {}
+    return scores, attention
+
+
+def regroup(node: Node) -> tuple[Node, Node]:
+    """Turn `query @ (keys @ value)` into `(query @ keys) @ value`, and return the scores and the map."""
+    query, summary = node.all_input_nodes
+    keys, value = summary.args
+    with node.graph.inserting_before(node):
+        scores = node.graph.call_function(torch.matmul, (query, keys))
+        attention = node.graph.call_function(same, (scores,))
+    node.args = attention, value
     return scores, attention
 
 

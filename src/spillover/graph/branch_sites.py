@@ -9,7 +9,9 @@ from torch.fx import Node
 
 from spillover.core.sites import Kind, Site
 from spillover.graph.dataflow import Dataflow, innermost_module, site_at
-from spillover.graph.nodes import batch_axis, operator_name
+from spillover.graph.nodes import batch_axis, is_constant, is_tensor, operator_name
+
+_MIXERS = {"avg_pool2d", "max_pool2d", "layer_norm", "group_norm", "rms_norm"}
 
 
 def branch_sites(flow: Dataflow, attention: int) -> Iterator[tuple[Node, Site]]:
@@ -25,9 +27,13 @@ def branch_sites(flow: Dataflow, attention: int) -> Iterator[tuple[Node, Site]]:
         seen.add(branch)
         branch.meta["inside"] = flow.members(inside)
         layers = inside & flow.layers
-        ends_in_convolution = bool(flow.convolutions >> (layers.bit_length() - 1) & 1)
+        channels_first = (
+            bool(flow.convolutions >> (layers.bit_length() - 1) & 1)
+            if layers
+            else flow.has_channels_first(node)
+        )
         _, site = site_at(Kind.BRANCH, branch, module=innermost_module(node), operator=name)
-        site = replace(site, channels_first=ends_in_convolution and len(site.shape) == 3)
+        site = replace(site, channels_first=channels_first and len(site.shape) == 3)
         yield branch, site
         if inside & attention:
             yield branch, replace(site, kind=Kind.ATTENTION_OUTPUT)
@@ -42,7 +48,7 @@ def branch_sites(flow: Dataflow, attention: int) -> Iterator[tuple[Node, Site]]:
 def _added(flow: Dataflow, node: Node) -> tuple[Node, int] | None:
     """The residual branch of a sum, and the nodes inside it."""
     sides = [side for side in node.args[:2] if isinstance(side, Node) and batch_axis(side) is not None]
-    if len(sides) < 2:
+    if len(sides) < 2 or flow.bits([node]) & flow.scoring:
         return None
     for skip, branch in (sides, sides[::-1]):
         inside = flow.lineage[branch] & ~flow.lineage[skip]
@@ -52,9 +58,23 @@ def _added(flow: Dataflow, node: Node) -> tuple[Node, int] | None:
         depth, skip_depth = (inside & flow.layers).bit_count(), (shortcut & flow.layers).bit_count()
         if is_skip and skip_depth <= 1 and depth > skip_depth:
             return branch, inside
-    if flow.dependent.issuperset(sides):
+        if is_skip and not depth and _is_token_mixer(flow, inside) and _is_arithmetic(flow, shortcut):
+            return branch, inside
+    # Terms of one formula, such as a rotary embedding or ConvNeXt V2's response norm, are no paths.
+    is_formula = _is_arithmetic(flow, flow.lineage[sides[0]] ^ flow.lineage[sides[1]])
+    if flow.dependent.issuperset(sides) and not is_formula:
         flow.leave_out("sum", node)
     return None
+
+
+def _is_arithmetic(flow: Dataflow, nodes: int) -> bool:
+    return not nodes & flow.layers and all(operator_name(node) not in _MIXERS for node in flow.members(nodes))
+
+
+def _is_token_mixer(flow: Dataflow, nodes: int) -> bool:
+    """A branch without a layer, as in PoolFormer. Weights tell it from a bare pool beside the identity."""
+    others = {source for node in flow.members(nodes) for source in node.all_input_nodes} - flow.dependent
+    return not _is_arithmetic(flow, nodes) and any(is_constant(each) or is_tensor(each) for each in others)
 
 
 def _appended(flow: Dataflow, node: Node, attention: int) -> tuple[Node, int] | None:

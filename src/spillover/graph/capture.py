@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
+from operator import getitem
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +15,13 @@ from torch.fx.node import map_arg
 
 from spillover.core.errors import CaptureError, first_line, raise_resource_error
 from spillover.core.numerics import true_fp32
-from spillover.core.tensors import divide
 from spillover.graph.layers import gather_layers
 from spillover.graph.nodes import add_constant, arguments, is_constant, operator_name, value_of
 from spillover.graph.program import Program
 
 aten = torch.ops.aten
+# An untrained network's outputs can lie so near the end of fp32's range that no digits are left to compare.
+_FAINTEST = 1e-30
 
 
 @true_fp32()
@@ -28,7 +30,7 @@ def capture(model: nn.Module, example: Tensor, name: str) -> Graph:
     try:
         with quiet():
             graph = _trace(model, example)
-        faults = _differences(model, Program(graph), example[:1])
+        faults = _differences(model, Program(graph), example)
     except Exception as error:
         raise_resource_error(error)
         raise CaptureError(f"{name} cannot be captured as a graph ({first_line(error)}).") from error
@@ -76,7 +78,27 @@ def _own_graph(exported: ExportedProgram) -> Graph:
             twins[node] = add_constant(graph, stored[target].detach())
         else:
             twins[node] = graph.node_copy(node, twins.__getitem__)
+    _open_plain_regions(graph)
     return graph
+
+
+def _open_plain_regions(graph: Graph) -> None:
+    """Export makes one opaque node of a region that turns autocast off. Autocast is off here anyway."""
+    for node in list(graph.nodes):
+        if node.target is not torch.ops.higher_order.wrap_with_autocast or node.args[2]:
+            continue
+        region, *inputs = node.args[4:]
+        body = value_of(region).graph
+        if body.find_nodes(op="get_attr") or any(user.target is not getitem for user in node.users):
+            continue
+        with graph.inserting_before(node):
+            results = graph.graph_copy(
+                body, dict(zip(body.find_nodes(op="placeholder"), inputs, strict=True))
+            )
+        for user in list(node.users):
+            user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
+            graph.erase_node(user)
+        graph.erase_node(node)
 
 
 def _remove_mutation(graph: Graph) -> bool:
@@ -113,6 +135,8 @@ def _simplify(graph: Graph) -> None:
         elif node.target in (aten.view.default, aten._unsafe_view.default):
             # Faster layers return other memory layouts, which a view may not accept.
             node.target = aten.reshape.default
+        elif node.target is aten.copy.default and not all(map(is_constant, node.all_input_nodes)):
+            node.target, node.args, node.kwargs = _overwritten, node.args[:2], {}
         elif node.op == "call_function" and node.users and all(map(is_constant, node.all_input_nodes)):
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
                 continue
@@ -121,20 +145,28 @@ def _simplify(graph: Graph) -> None:
                 node.replace_all_uses_with(add_constant(graph, node.target(*args, **kwargs)))
 
 
+def _overwritten(target: Tensor, source: Tensor) -> Tensor:
+    """What a write to a slice becomes once mutation is gone. Torch's own operator has no derivative."""
+    return source.to(target.dtype).expand_as(target)
+
+
 def _differences(model: nn.Module, program: Program, example: Tensor) -> str:
+    """Gradients are compared on both images: on one alone, torch's batch norm can get the model's wrong."""
     results = []
     for forward in (model, lambda images: program(images, [])[0]):
         with torch.enable_grad():
             images = example.clone().requires_grad_()
             outputs = forward(images)
             mix = torch.arange(1, outputs.numel() + 1, device=outputs.device).sin().view_as(outputs)
-            results.append((outputs.detach(), *torch.autograd.grad((outputs * mix).sum(), images)))
+            (gradient,) = torch.autograd.grad((outputs * mix).sum(), images)
+        # Export takes it that a batch has several images, but attacks also run on one.
+        with torch.no_grad():
+            results.append((outputs.detach(), forward(example[:1].clone()), gradient))
     # Rounding flips a few ReLUs and pool winners, so the gradient gets more room than the outputs.
-    for what, tolerance, original, copy in zip(
-        ("other outputs", "another gradient"), (0.01, 0.1), *results, strict=True
-    ):
+    checks = ("other outputs", 0.01), ("other outputs for one image", 0.01), ("another gradient", 0.1)
+    for (what, tolerance), original, copy in zip(checks, *results, strict=True):
         # Scaling first keeps the squares of a faint gradient from underflowing.
-        largest = original.abs().max()
-        if divide(original - copy, largest).norm() > tolerance * divide(original, largest).norm():
+        largest = original.abs().max().clamp(min=_FAINTEST)
+        if ((original - copy) / largest).norm() > tolerance * (original / largest).norm().clamp(min=1):
             return what
     return ""

@@ -46,6 +46,8 @@ class Dataflow:
         self.spatial = self.bits(
             node for node, layer in layers.items() if layer.window and layer.window.kernel != (1, 1)
         )
+        # What is done to attention's scores on their way to its softmax. It is known once attention is found.
+        self.scoring = 0
         self.unclassified: list[str] = []
 
     def bits(self, nodes: Iterable[Node]) -> int:
@@ -53,11 +55,14 @@ class Dataflow:
 
     def members(self, bits: int) -> list[Node]:
         """The image-dependent nodes of a set, in execution order."""
-        span = range((bits & -bits).bit_length() - 1, bits.bit_length())
+        span = range(max((bits & -bits).bit_length() - 1, 0), bits.bit_length())
         return [self._ordered[at] for at in span if bits >> at & 1 and self._ordered[at] in self.dependent]
 
     def inputs(self, node: Node) -> list[Node]:
         return [parent for parent in node.all_input_nodes if parent in self.dependent]
+
+    def users(self, node: Node) -> list[Node]:
+        return [user for user in node.users if user in self.dependent]
 
     def last_layer(self, node: Node) -> Node | None:
         layers = self.lineage[node] & self.layers

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+# These read a tensor's size, type or device, and none of its values.
+_BLIND = {"sym_size", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
+
 
 def operator_name(node: Node) -> str:
     """An ATen operator's name without its overload, such as `conv2d`; empty for anything else."""
@@ -65,7 +68,7 @@ def image_dependent(graph: Graph) -> set[Node]:
     """The nodes whose values, not merely whose sizes, depend on the images."""
     found: set[Node] = set()
     for node in graph.nodes:
-        inherits = operator_name(node) != "sym_size" and not found.isdisjoint(node.all_input_nodes)
+        inherits = operator_name(node) not in _BLIND and not found.isdisjoint(node.all_input_nodes)
         if node.op == "placeholder" or inherits:
             found.add(node)
     return found

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from spillover.core.errors import require
 from spillover.core.rules import ForwardRule, Rule, TwinRule
 from spillover.core.sites import Kind, Site
-from spillover.graph.attention import FUSED_ATTENTION, unfuse
+from spillover.graph.attention import FUSED_ATTENTION, LINEAR_ATTENTION, regroup, unfuse
 from spillover.graph.dataflow import image_share
 from spillover.graph.junctions import (
     Layout,
@@ -72,7 +72,7 @@ def _layout(node: Node, shape: tuple[int, ...]) -> Layout:
 
 
 def _places(nodes: Mapping[Site, Node]) -> dict[Site, tuple[Node, Layout]]:
-    """A node for each site, made where the site lies inside fused attention or is one use of a value."""
+    """A node for each site, made where its attention forms no map or it is one use of a value."""
     places, unfused = {}, dict[Node, tuple[Node, Node]]()
     for site, node in nodes.items():
         layout = _layout(node, site.shape)
@@ -83,6 +83,9 @@ def _places(nodes: Mapping[Site, Node]) -> dict[Site, tuple[Node, Layout]]:
             node = alias
         elif site.kind in _IN_ATTENTION and (node in unfused or operator_name(node) == FUSED_ATTENTION):
             unfused[node] = unfused.get(node) or unfuse(node)
+            node = unfused[node][_IN_ATTENTION.index(site.kind)]
+        elif site.kind in _IN_ATTENTION and site.operator == LINEAR_ATTENTION:
+            unfused[node] = regroup(node)
             node = unfused[node][_IN_ATTENTION.index(site.kind)]
         places[site] = node, layout
     return places

@@ -86,7 +86,7 @@ def _trunk(flow: Dataflow, outputs: dict[Node, Site]) -> Iterator[tuple[Node, Si
     """Module outputs that carry everything the model still knows, taken after their activation."""
     read_until = 0
     for node in sorted(flow.dependent, key=flow.position.__getitem__):
-        users = [user for user in node.users if user in flow.dependent]
+        users = flow.users(node)
         is_activated = not all(operator_name(user) in _ACTIVATIONS for user in users)
         if read_until <= flow.position[node] and node in outputs and is_activated and flow.last_layer(node):
             yield node, replace(outputs[node], kind=Kind.TRUNK)

@@ -48,7 +48,9 @@ def late_activations(sites: SiteMap, user: str, start: int | None, choices: Sequ
     if not sites.of(Kind.BRANCH) and start is None:
         maps = [site for site in choices if len(site.shape) == 3] or choices
         return list(maps[-max(len(maps) // 8, 2) :])
-    first = inside(sites, late_branches(sites, user, start)[0], Kind.CONV, Kind.LINEAR, Kind.ACTIVATION)
+    branch = late_branches(sites, user, start)[0]
+    # A branch that only pools holds no operator.
+    first = inside(sites, branch, Kind.CONV, Kind.LINEAR, Kind.ACTIVATION) or [branch]
     later = set(sites.sites[sites.sites.index(first[0]) :])
     return [site for site in choices if site in later]
 
