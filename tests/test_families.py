@@ -138,6 +138,15 @@ def test_detaching_linear_attention_leaves_the_gradient_of_its_values():
     assert cosine(gradient, logits_and_gradient(model, images)[1]) > 0.9999
 
 
+def test_torchs_batch_norm_is_replaced_in_a_model_that_writes_through_a_view():
+    model, images = tiny.Wrapped(tiny.cnn(), before=lambda x: (x * 2).mT.mul_(0.5)), tiny.pictures(2)
+    network = network_of(model)
+    assert not [node for node in network.graph.nodes if "batch_norm" in str(node.target)]
+    torch.testing.assert_close(
+        logits_and_gradient(surrogate_of(network), images), logits_and_gradient(model, images)
+    )
+
+
 def test_a_choice_among_paths_is_no_attention():
     sites = network_of(tiny.seeded(around)(sknet.SelectiveKernel(WIDTH))).sites
     assert not sites.of(Kind.ATTENTION_MAP)

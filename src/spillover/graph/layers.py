@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import getitem
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ from torch.fx import Graph, Node
 
 from spillover.core.sites import Window
 from spillover.graph.nodes import add_constant, arguments, is_constant, operator_name, value_of
+
+# What batch norm becomes when torch removes a graph's mutation.
+_PURE_NORM = "_native_batch_norm_legit_no_training"
+_NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +50,8 @@ def pair(sizes: Sequence[int] | int) -> tuple[int, int]:
 def gather_layers(graph: Graph) -> None:
     for node in list(graph.nodes):
         name = operator_name(node)
+        if node.target is getitem and node.args[1] == 0 and operator_name(node.args[0]) == _PURE_NORM:
+            _replace_pure_norm(node)
         if name not in ("linear", "conv2d", "batch_norm"):
             continue
         given = arguments(node)
@@ -78,19 +85,33 @@ def _window(source: Node, weight: Tensor, given: dict[str, Any]) -> tuple[Node, 
     return source, Window(kernel, pair(given["stride"]), pair(padding), dilation, given["groups"])
 
 
+def _replace_pure_norm(node: Node) -> None:
+    """Torch's kernel can get one image's gradient wrong. Folding it would change the model's fingerprint."""
+    given = arguments(node.all_input_nodes[0])
+    if all(is_constant(given[name]) for name in _NORM_TENSORS):
+        with node.graph.inserting_before(node):
+            _become_affine(node, given["input"], *_scale_and_shift(given))
+
+
 def _fold_norm(node: Node, given: dict[str, Any]) -> None:
-    weight, bias, mean, variance = (
-        value_of(given[name]) for name in ("weight", "bias", "running_mean", "running_var")
-    )
-    scale = (variance + given["eps"]).rsqrt() * (1 if weight is None else weight)
-    shift = (0 if bias is None else bias) - mean * scale
+    scale, shift = _scale_and_shift(given)
     source = given["input"]
     layer = layer_of(source)
     if layer and layer.window and layer.gain is None and len(source.users) == 1:
         shift = shift if layer.bias is None else shift + scale * layer.bias
         folded = replace(layer, weight=layer.weight * scale.view(-1, 1, 1, 1), bias=shift, gain=scale)
         _become(node, folded, source.args[1])
-        return
+    else:
+        _become_affine(node, source, scale, shift)
+
+
+def _scale_and_shift(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    weight, bias, mean, variance = (value_of(given[name]) for name in _NORM_TENSORS)
+    scale = (variance + given["eps"]).rsqrt() * (1 if weight is None else weight)
+    return scale, (0 if bias is None else bias) - mean * scale
+
+
+def _become_affine(node: Node, source: Node, scale: Tensor, shift: Tensor) -> None:
     shape = (-1, *[1] * (node.meta["val"].ndim - 2))
-    shift, scale = (add_constant(node.graph, values.view(shape)) for values in (shift, scale))
-    node.target, node.args, node.kwargs = torch.addcmul, (shift, source, scale), {}
+    added, factor = (add_constant(node.graph, values.view(shape)) for values in (shift, scale))
+    node.target, node.args, node.kwargs = torch.addcmul, (added, source, factor), {}
