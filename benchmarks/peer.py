@@ -13,10 +13,17 @@ import torchattack
 from PIL import Image
 from torchvision import transforms
 
+Peer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
-def peer_attack(name: str, steps: int = 10) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+
+def peer_attack(name: str, steps: int = 10) -> Peer:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = timm.create_model(name, pretrained=True).eval().requires_grad_(False).to(device)
+    return peer_on(timm.create_model(name, pretrained=True), device, steps)
+
+
+def peer_on(model: torch.nn.Module, device: torch.device, steps: int = 10) -> Peer:
+    """It freezes the timm `model`, and moves it to the device."""
+    model = model.eval().requires_grad_(False).to(device)
     normalize = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
     attack = torchattack.MIFGSM(model, normalize, device, eps=16 / 255, steps=steps)
     return lambda images, labels: attack(images.to(device), labels.to(device)).detach().cpu()
