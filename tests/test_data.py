@@ -45,7 +45,7 @@ def test_the_nips_layout_counts_from_one(data):
         (b"filename,label\n1.png,1.000\n", "line 2"),
         (b"filename,label\n1.png,1,5\n", "more values"),
         (b"filename,label\n", "lists no images"),
-        (b"picture,class\n1.png,1\n", "needs the columns"),
+        (b"picture,width,height\n1.png,32,32\n", "needs the columns"),
         ("filename,label\n1.png,1\n".encode("utf-16"), "not UTF-8"),
     ],
 )

@@ -198,3 +198,49 @@ def test_all_problems_are_reported_at_once(command, data):
     models = "--surrogate", "tiny:cnn", "--victim", "tiny:three_classes"
     error = command("run", data, *models, "--attack", "mi", "--out", data / "run")[2]
     assert all(text in error for text in ("--skip-bad", "near chance", "has 3 classes"))
+
+
+@pytest.mark.parametrize(
+    ("images", "tables", "expected"),
+    [
+        ("train/a.jpg train/b.jpg test/c.jpg", {"labels.csv": "id,breed\na,cat\nb,dog\n"}, [2, 0]),
+        (
+            "train_images/0.png train_images/1.png test_images/0.png",
+            {
+                "train.csv": ",id_code,diagnosis,age\n0,1,2,50\n1,0,0,60\n",
+                "test.csv": "id_code\n0\n",
+                "sample_submission.csv": "id_code,diagnosis\n0,0\n",
+            },
+            [2, 0],
+        ),
+        ("a.png b.png", {"t.csv": "Pets\n\nImage;Dog;Guinea pig;Cat\na;0;0;1\nb;1;0;0\n"}, [2, 0]),
+        ("a.png b.png", {"t.csv": "id,has_fur\na.png,1\nb.png,0\n"}, [1, 0]),
+        ("cat/a.png dog/b.png", {"cameras.csv": "camera,lens\nA,35\n", "costs.xlsx": "PK"}, [2, 0]),
+        ("cat/a.png dog/b.png", {"metadata.csv": "file_name,owner\ncat/a.png,1\ndog/b.png,1\n"}, [2, 0]),
+    ],
+)
+def test_competition_tables_and_stray_ones(images, tables, expected, tmp_path):
+    assert labels(lay_out(tmp_path, images, tables), PETS) == expected
+
+
+@pytest.mark.parametrize(
+    ("images", "tables", "message"),
+    [
+        ("Training/cat/a.png Testing/cat/a.png", {}, "splits Testing, Training.*Testing"),
+        ("x/seg_train/cat/a.png x/seg_test/cat/a.png", {}, "splits x/seg_test, x/seg_train"),
+        ("TrainSet/a.png val2017/a.png", {}, "splits"),
+        ("train/cat/a.png train/dog/a.png extra/a.png", {}, "splits extra, train"),
+        ("a.png", {"t.csv": "image,cat,dog\na,1,1\n"}, "multi-label"),
+        ("a.png", {"t.csv": "image,breed,species\na,1,1\n"}, "breed or species"),
+        ("", {"images.zip": "PK"}, "Unpack"),
+    ],
+)
+def test_splits_and_unclear_tables_get_the_next_step(images, tables, message, tmp_path):
+    with pytest.raises(SpilloverError, match=message):
+        labels(lay_out(tmp_path, images, tables), NAMELESS)
+
+
+def test_classes_may_be_named_like_splits_or_with_decomposed_accents(tmp_path):
+    classes = Classes("net", 4, ["train", "test tube", "caf\u00e9", "the\u0301"])
+    lay_out(tmp_path, "cafe\u0301/a.png test_tube/a.png th\u00e9/a.png train/a.png")
+    assert labels(tmp_path, classes) == [2, 1, 3, 0]

@@ -9,13 +9,13 @@ from functools import cached_property
 from spillover.core.errors import Problems, SpilloverError, nearest, require, some
 from spillover.core.imagenet import IMAGENET_CLASSES, imagenet_names
 from spillover.data.dataset import Dataset
-from spillover.data.folders import CLASS_FOLDERS
+from spillover.data.folders import CLASS_FOLDERS, composed
 
 _MOST_EXPLAINED = 20
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", composed(name)).strip().casefold()
 
 
 class Classes:
@@ -44,7 +44,7 @@ class Classes:
 
     def shown(self, dataset: Dataset) -> list[str] | None:
         """The names that a report uses. Without the model's or the data's, it shows numbers or ImageNet's."""
-        order = dataset.class_order
+        order = list({composed(name): name for name in dataset.class_order}.values())
         if self.names:
             return list(self.names)
         return list(order) if len(order) == self.count and not any(map(self.matches, order)) else None
@@ -65,7 +65,7 @@ class Classes:
 
 def resolve(dataset: Dataset, classes: Classes) -> Dataset:
     """The same data with every class as an index."""
-    order = dataset.class_order
+    order = list(dict.fromkeys(map(composed, dataset.class_order)))
     used = {value for item in dataset.items for value in item[2:] if value is not None}
     names = sorted(value for value in used if isinstance(value, str))
     is_whole_set = not classes.names and len(order) == classes.count
@@ -73,12 +73,12 @@ def resolve(dataset: Dataset, classes: Classes) -> Dataset:
     if names:
         matched = any(classes.matches(name) for name in names)
         if not matched and is_whole_set:
-            indices = {name: order.index(name) for name in names}
+            indices = {name: order.index(composed(name)) for name in names}
             note = f"{classes.model} names no classes, so they are taken in the order {some(order)}."
-            dataset = replace(dataset, notes=(note,))
+            dataset = dataset.noting(note)
         elif not matched and dataset.labels_from == CLASS_FOLDERS:
             note = f"The folder names ({some(order)}) are not classes of {classes.model}."
-            return replace(dataset.unlabelled(), notes=(note,) if len(order) > 1 else ())
+            return dataset.unlabelled().noting(*[note] * (len(order) > 1))
         else:
             indices = dict(_indices(names, classes))
     elif order and dataset.labels_from != CLASS_FOLDERS and not is_whole_set:

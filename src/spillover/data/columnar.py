@@ -1,4 +1,4 @@
-"""Parquet files, and the Arrow files of a saved Hugging Face dataset."""
+"""Parquet files, and Arrow files such as those of a saved Hugging Face dataset."""
 
 import importlib.util
 import io
@@ -8,10 +8,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from spillover.core.errors import SpilloverError, first_line, require
+from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require
 from spillover.data.dataset import Dataset, Item
 
-COLUMNAR_SUFFIXES = (".parquet", ".arrow")
+COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".arrows", ".feather", ".ipc")
 IMAGE_KEYS, LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "fine_label", "class")
 
 
@@ -23,8 +23,11 @@ class _Shard:
         import pyarrow.parquet
 
         self.file, self._table = file, None
-        if file.suffix.lower() == ".arrow":
-            self._table = pyarrow.ipc.open_stream(pyarrow.memory_map(str(file))).read_all()
+        if file.suffix.lower() != ".parquet":
+            mapped = pyarrow.memory_map(str(file))
+            is_stream = mapped.read_at(6, 0) != b"ARROW1"
+            mapped.seek(0)
+            self._table = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(mapped).read_all()
             self.schema, self.sizes = self._table.schema, [len(self._table)]
         else:
             with pyarrow.parquet.ParquetFile(file) as stored:
@@ -36,6 +39,8 @@ class _Shard:
             next((name for name in self.schema.names if name.lower() in keys), None)
             for keys in (IMAGE_KEYS, LABEL_KEYS)
         )
+        binary = [field.name for field in self.schema if "binary" in str(field.type)]
+        self.image = self.image or (binary[0] if len(binary) == 1 else None)
         require(self.image, f"{file} needs a column named 'image'; it has {', '.join(self.schema.names)}.")
 
     @lru_cache(4)  # noqa: B019
@@ -85,6 +90,7 @@ def open_columnar(files: Sequence[Path]) -> Dataset:
         except SpilloverError:
             raise
         except Exception as error:
+            raise_resource_error(error)
             raise SpilloverError(f"{file} cannot be read as a table ({first_line(error)}).") from error
         for number, (place, label) in enumerate(zip(places, labels or [None] * len(places), strict=True)):
             cell = _Cell(shard, *place, number)
@@ -97,11 +103,9 @@ def as_class(label: object, place: object) -> int | str | None:
     """The datasets library marks a missing label as -1."""
     if isinstance(label, int | float) and float(label).is_integer():
         return None if label == -1 else int(label)
-    require(
-        label is None or isinstance(label, str),
-        f"{place} has the label {label!s:.40}, which is not one class.",
-    )
-    return int(label) if isinstance(label, str) and label.isdecimal() else label  # type: ignore[return-value]
+    if not (label is None or isinstance(label, str)):
+        raise SpilloverError(f"{place} has the label {label!s:.40}, which is not one class.")
+    return int(label) if isinstance(label, str) and label.isdecimal() else label
 
 
 def with_classes(items: list[Item], labels_from: str, names: Sequence[str]) -> Dataset:

@@ -1,36 +1,30 @@
 """Reading an image as a viewer shows it, and saving one without loss."""
 
 import hashlib
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal, Protocol
+from typing import IO, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
-from spillover.core.errors import SpilloverError, first_line, require, unknown
+from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require, unknown
 from spillover.core.files import replacing
+from spillover.data.decoding import as_viewed, decode, from_array
+from spillover.data.depth import Deep, Extent, Window
+from spillover.data.integrity import is_whole_png, jpeg_tables
 
 PHOTOS = Path(__file__).parent / "photos"
 SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
+    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
+    *(".heic", ".heif", ".hif", ".dcm", ".dicom"),
 )
-MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 1_000_000_000
 MAX_SIDE = 4096
 _CROP_FRACTION = 0.875
 
@@ -39,6 +33,37 @@ class Stored(Protocol):
     """An image file, or something that opens like one."""
 
     def open(self, mode: Literal["rb"]) -> IO[bytes]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayImage:
+    """One image of an array. It opens as a .npy file."""
+
+    values: np.ndarray
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def open(self, mode: Literal["rb"]) -> IO[bytes]:
+        content = io.BytesIO()
+        np.save(content, self.values, allow_pickle=False)
+        content.seek(0)
+        return content
+
+
+@dataclass(frozen=True)
+class Windowed:
+    """A deep image, with the values that are black and white throughout its data."""
+
+    stored: Stored
+    window: Window
+
+    def __str__(self) -> str:
+        return str(self.stored)
+
+    def open(self, mode: Literal["rb"]) -> IO[bytes]:
+        return self.stored.open(mode)
 
 
 @dataclass(frozen=True)
@@ -82,45 +107,56 @@ class Framing:
 
 
 @contextmanager
-def _opened(path: Stored) -> Iterator[tuple[Image.Image, IO[bytes]]]:
+def naming_faults(path: object) -> Iterator[None]:
     try:
-        with path.open("rb") as content, Image.open(content) as picture:
-            require(picture.width * picture.height <= MAX_PIXELS, f"more than {MAX_PIXELS:,} pixels")
-            require(picture.mode != "F", "floating-point pixels have no fixed range")
-            yield picture, content
+        yield
     except UnidentifiedImageError:
-        raise SpilloverError(f"{path} is not an image.") from None
-    except MemoryError:
-        raise
+        raise SpilloverError(f"{path} is not an image, or is of a kind that cannot be read.") from None
     except Exception as error:
+        raise_resource_error(error)
         reason = str(error) if isinstance(error, SpilloverError) else getattr(error, "strerror", None)
         raise SpilloverError(f"{path} cannot be read as an image ({reason or first_line(error)}).") from error
 
 
-def verify(path: Stored) -> bytes:
-    """Raise unless the whole file decodes, and return its hash."""
-    with _opened(path) as (picture, content):
-        picture.draft(None, (1, 1))  # A JPEG then decodes at an eighth of its size.
-        picture.load()
-        content.seek(0)
-        return hashlib.sha256(content.read()).digest()
+def _content(path: Stored) -> bytes:
+    with path.open("rb") as file:
+        require(file.seek(0, io.SEEK_END) <= MAX_FILE_BYTES, "larger than 1 GB")
+        file.seek(0)
+        return file.read()
+
+
+class Verified(NamedTuple):
+    """`extent` is None for an 8-bit image."""
+
+    digest: bytes
+    extent: Extent | None = None
+
+
+def verify(path: Stored, sound_tables: set[bytes]) -> Verified:
+    """Raise unless the whole image can be read. `sound_tables` gathers those of JPEGs that have decoded."""
+    path = path.stored if isinstance(path, Windowed) else path
+    with naming_faults(path):
+        if isinstance(path, ArrayImage):
+            decoded = from_array(path.values)
+            content = f"{path.values.dtype.str}{path.values.shape}".encode() + path.values.tobytes()
+        else:
+            content = _content(path)
+            if is_whole_png(content) or (tables := jpeg_tables(content)) in sound_tables:
+                return Verified(hashlib.sha256(content).digest())
+            decoded = decode(content, roughly=True)
+            if tables:
+                sound_tables.add(tables)
+        extent = decoded.extent() if isinstance(decoded, Deep) else None
+        return Verified(hashlib.sha256(content).digest(), extent)
 
 
 def open_picture(path: Stored) -> Image.Image:
-    with _opened(path) as (picture, _):
-        return as_viewed(picture)
-
-
-def as_viewed(picture: Image.Image) -> Image.Image:
     """Upright, opaque and in 8 bits."""
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):
-        return Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
-    if picture.has_transparency_data:
-        return Image.alpha_composite(
-            Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
-        ).convert("RGB")
-    return picture
+    path, window = (path.stored, path.window) if isinstance(path, Windowed) else (path, None)
+    with naming_faults(path):
+        return as_viewed(
+            from_array(path.values) if isinstance(path, ArrayImage) else decode(_content(path)), window
+        )
 
 
 def to_tensor(picture: Image.Image) -> Tensor:

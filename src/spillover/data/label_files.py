@@ -1,131 +1,106 @@
-"""Label files: which columns mean what, where their classes start, and which images they name."""
+"""Label files: which images their rows name, and with what classes."""
 
 import csv
-import io
 import json
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from spillover.core.errors import Problems, SpilloverError, require
 from spillover.core.keywords import spelled
 from spillover.data.dataset import Dataset, Item
-from spillover.data.folders import files_in
-from spillover.data.images import SUFFIXES
+from spillover.data.folders import composed, split_of
+from spillover.data.tables import BOXES, Cells, Layout, Rows, read_table
 
 MAX_BYTES = 200_000_000
-_MOST_TITLE_ROWS = 20
-
-
-class Layout(NamedTuple):
-    file: str
-    label: str
-    target: str = "targetedlabel"
-    base: int = 0
-
-
-# The base cannot be told from a file's values or header, so it comes from the layout.
-_PLAIN, _BOXES = Layout("filename", "label"), Layout("imageid", "predictionstring")
-_LAYOUTS = (Layout("imageid", "truelabel", "targetclass", 1), _PLAIN, _BOXES)
+SPREADSHEETS = (".xlsx", ".xls", ".ods")
 _BASE_BY_NAME = {"val_rs.csv": 1}
 KNOWN_NAMES = (
     *("images.csv", "dev_dataset.csv", "labels.csv", "loc_val_solution.csv", "val.txt"),
     *("metadata.csv", "metadata.jsonl", *_BASE_BY_NAME),
 )
-# Each row's line number, and its cells by column. Cells beyond the header are under None.
-_Rows = Iterator[tuple[int, dict[str | None, str]]]
 
 
-def open_label_file(path: Path) -> Dataset:
-    """Labels are as written: the base has not been subtracted."""
-    require(path.stat().st_size <= MAX_BYTES, f"{path} is larger than {MAX_BYTES // 10**6} MB.")
-    require(
-        path.suffix.lower() not in (".xlsx", ".xls", ".ods"), f"Save {path} as 'CSV UTF-8', and give that."
-    )
-    problems, items = Problems(), dict[str, tuple[int, Item]]()
+class NoLabelsError(SpilloverError):
+    """A table that was read, and gives no image a label."""
+
+
+class LabelFile(NamedTuple):
+    path: Path
+    layout: Layout
+    rows: Rows
+    finder: "Finder"
+
+    @classmethod
+    def of(cls, path: Path, finder: "Finder") -> "LabelFile":
+        require(path.stat().st_size <= MAX_BYTES, f"{path} is larger than {MAX_BYTES // 10**6} MB.")
+        require(path.suffix.lower() not in SPREADSHEETS, f"Save {path} as 'CSV UTF-8', and give that.")
+        with _naming_faults(path):
+            text = path.read_text(encoding="utf-8-sig")
+            table = read_table(str(path), text, lambda cell: bool(finder.candidates(cell)))
+        if table:
+            return cls(path, *table, finder)
+        require(
+            not re.search(r"pixel_?\d+\W+pixel_?\d", text[:1000], re.IGNORECASE),
+            f"{path} holds pixels, not the names of images. Reshape them to (images, height, width), and "
+            "give the file from np.savez('data.npz', images=..., labels=...).",
+        )
+        raise NoLabelsError(
+            f"{path} needs the columns 'filename' and 'label', and its images in or below its own folder. "
+            f"If it holds no labels, pass {spelled('ignore_labels', True)}."
+        )
+
+    def read(self) -> Dataset:
+        """Labels are as written: the base has not been subtracted."""
+        path, problems, items = self.path, Problems(), dict[str, tuple[int, Item]]()
+        with _naming_faults(path):
+            for line, cells in self.rows:
+                with problems:
+                    item = self._item(cells, f"{path}, line {line}")
+                    first, earlier = items.setdefault(str(item.path), (line, item))
+                    require(
+                        earlier[2:] == item[2:],
+                        f"{path} gives {item.source} different labels on lines {first} and {line}.",
+                    )
+        problems.raise_any()
+        require(items, f"{path} lists no images.")
+        base = _BASE_BY_NAME.get(path.name.lower(), self.layout.base)
+        dataset = Dataset([item for _, item in items.values()], path.name, base)
+        is_guess = self.layout.is_guess and not self.layout.one_hot
+        return dataset.noting(
+            *[f"The labels are the column '{self.layout.label}' of {path.name}."] * is_guess
+        )
+
+    def _item(self, cells: Cells, place: str) -> Item:
+        layout = self.layout
+        require(not cells.get(None), f"{place} has more values than the header has columns.")
+        require(cells.get(layout.file), f"{place} names no image.")
+        label, target = cells.get(layout.label, ""), cells.get(layout.target)
+        label = label.partition(" ")[0] if layout is BOXES else label
+        if layout.one_hot:
+            marks = {name: _class(cells.get(key) or "0", place) for key, name in layout.one_hot.items()}
+            marked = [name for name, mark in marks.items() if mark]
+            require(
+                len(marked) == 1 and marks[marked[0]] == 1,
+                f"{place} marks {len(marked)} classes. Mark exactly one: multi-label data is not scored.",
+            )
+            label = marked[0]
+        name = _as_path(cells[layout.file])
+        file = self.finder.find(name, place, self.path.stem)
+        return Item(name, file, _class(label, place), _class(target, place) if target else None)
+
+
+@contextmanager
+def _naming_faults(path: Path) -> Iterator[None]:
     try:
-        layout, rows = _rows(path, path.read_text(encoding="utf-8-sig"))
-        finder = _Finder(path.parent)
-        for line, cells in rows:
-            with problems:
-                item = _item(cells, layout, finder, f"{path}, line {line}")
-                first, earlier = items.setdefault(str(item.path), (line, item))
-                require(
-                    earlier[2:] == item[2:],
-                    f"{path} gives {item.source} different labels on lines {first} and {line}.",
-                )
+        yield
     except UnicodeDecodeError:
         raise SpilloverError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except (csv.Error, json.JSONDecodeError, RecursionError) as error:
         raise SpilloverError(f"{path} is not a readable label file ({error}).") from None
-    problems.raise_any()
-    require(items, f"{path} lists no images.")
-    base = _BASE_BY_NAME.get(path.name.lower(), layout.base)
-    return Dataset([item for _, item in items.values()], path.name, base)
-
-
-def _rows(path: Path, text: str) -> tuple[Layout, _Rows]:
-    lines = ((number, line.strip()) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
-    if path.suffix.lower() == ".jsonl":
-        return _PLAIN, ((number, _json_cells(line)) for number, line in lines)
-    for delimiter in ",;\t| ":
-        reader = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True)
-        for skipped, cells in enumerate(islice(reader, _MOST_TITLE_ROWS), 1):
-            header = _names(cells)
-            for layout in _LAYOUTS:
-                if layout.file in header and layout.label in header:
-                    twice = [name for name in layout[:3] if header.count(name) > 1]  # type: ignore[arg-type]
-                    require(
-                        not twice, f"{path} has more than one column named {' and '.join(map(str, twice))}."
-                    )
-                    return layout, _table(text, delimiter, skipped, header)
-    require(
-        path.suffix.lower() == ".txt",
-        f"{path} needs the columns 'filename' and 'label', or 'ImageId' and 'TrueLabel'. "
-        f"If it holds no labels, pass {spelled('ignore_labels', True)}.",
-    )
-    # Caffe's lists have no header, and a name may hold spaces.
-    return _PLAIN, (
-        (number, dict(zip(_PLAIN[:2], line.rsplit(None, 1), strict=False))) for number, line in lines
-    )  # type: ignore[arg-type]
-
-
-def _names(cells: list[str]) -> list[str]:
-    return [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
-
-
-def _table(text: str, delimiter: str, skipped: int, header: list[str]) -> _Rows:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    for row in islice(reader, skipped, None):
-        cells = [cell.strip() for cell in row]
-        if any(cells) and _names(cells) != header:
-            yield (
-                reader.line_num,
-                {**dict(zip(header, cells, strict=False)), None: "".join(cells[len(header) :])},
-            )
-
-
-def _json_cells(line: str) -> dict[str | None, str]:
-    value = json.loads(line)
-    cells = (
-        {key: str(cell) for key, cell in value.items() if cell is not None} if isinstance(value, dict) else {}
-    )
-    return dict(zip(_names(list(cells)), cells.values(), strict=True))
-
-
-def _item(cells: dict[str | None, str], layout: Layout, finder: "_Finder", place: str) -> Item:
-    require(not cells.get(None), f"{place} has more values than the header has columns.")
-    require(cells.get(layout.file), f"{place} names no image.")
-    label, target = cells.get(layout.label, ""), cells.get(layout.target)
-    label = label.partition(" ")[0] if layout is _BOXES else label
-    name = PurePosixPath(_composed(cells[layout.file]).replace("\\", "/")).as_posix()
-    return Item(
-        name, finder.find(name, place), _class(label, place), _class(target, place) if target else None
-    )
 
 
 def _class(text: str, place: str) -> int | str:
@@ -142,32 +117,41 @@ def _class(text: str, place: str) -> int | str:
     return text
 
 
-def _composed(name: str) -> str:
-    """macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", name)
+def _as_path(cell: str) -> str:
+    return PurePosixPath(composed(cell).replace("\\", "/")).as_posix()
 
 
-class _Finder:
+class Finder:
     """A row names an image by its path from the label file or from `images/`, or else by its file's name.
     The suffix may be left out."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.files = folder, {_composed(name): file for name, file in files_in(folder, SUFFIXES)}
-        self.by_ending: dict[str, list[str]] = defaultdict(list)
+    def __init__(self, folder: Path, images: Mapping[str, Path]) -> None:
+        self.folder, self.files = folder, {composed(name): file for name, file in images.items()}
+        self.by_stem: dict[str, list[str]] = defaultdict(list)
         for source in self.files:
-            self.by_ending[source.rpartition("/")[2].rpartition(".")[0]].append(source)
+            self.by_stem[_without_suffix(source.rpartition("/")[2])].append(source)
 
-    def find(self, name: str, place: str) -> Path:
-        if name in self.files:
-            return self.files[name]
+    def candidates(self, cell: str) -> list[str]:
+        if (name := _as_path(cell)) in self.files:
+            return [name]
         last = name.rpartition("/")[2]
-        sources = {
-            source for stem in (last, last.rpartition(".")[0]) for source in self.by_ending.get(stem, ())
-        }
+        sources = {source for stem in (last, _without_suffix(last)) for source in self.by_stem.get(stem, ())}
         spellings = [
-            (source, f"/{each}") for source in sorted(sources) for each in (source, source.rpartition(".")[0])
+            (source, f"/{each}") for source in sorted(sources) for each in {source, _without_suffix(source)}
         ]
         exact = [source for source, spelling in spellings if spelling in (f"/{name}", f"/images/{name}")]
-        found = exact or [source for source, spelling in spellings if spelling.endswith(f"/{name}")]
+        return exact or [source for source, spelling in spellings if spelling.endswith(f"/{name}")]
+
+    def find(self, name: str, place: str, table: str) -> Path:
+        if name in self.files:
+            return self.files[name]
+        found = self.candidates(name)
+        if len(found) > 1 and (split := split_of(table)):
+            # train.csv speaks of train/0.png, not of test/0.png.
+            found = [each for each in found if split[0] in each.rpartition("/")[0].lower()] or found
         require(len(found) < 2, f"{place}: '{name}' could be {' or '.join(found[:5])}.")
         return self.files[found[0]] if found else self.folder / name
+
+
+def _without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] or name
