@@ -11,7 +11,7 @@ import torch
 
 
 @contextmanager
-def kserve_serving(model):
+def kserve_serving(model, datatype="FP32", shape=None):
     import fastapi
     import kserve
     import uvicorn
@@ -19,15 +19,29 @@ def kserve_serving(model):
     from kserve.protocol.rest.v2_endpoints import register_v2_endpoints
 
     class Served(kserve.Model):
+        async def get_input_types(self):
+            return [{"name": "pixels", "datatype": datatype, "shape": shape}] if shape else []
+
         async def predict(self, payload, headers=None):
+            images = torch.tensor(payload.inputs[0].as_numpy()).float()
+            assert images.ndim == (len(shape) if shape else 4)
             with torch.no_grad():
-                scores = model(torch.tensor(payload.inputs[0].as_numpy())).softmax(1)
-            output = kserve.InferOutput("scores", list(scores.shape), "FP32", scores.flatten().tolist())
-            return kserve.InferResponse("answer", self.name, [output])
+                scores = model(images.view(-1, *images.shape[-3:])).softmax(1).view(*images.shape[:-3], -1)
+            output = kserve.InferOutput("scores", list(scores.shape), datatype)
+            values = scores.numpy().astype(datatype.replace("FP", "float"))
+            output.set_data_from_numpy(values, binary_data=payload.use_binary_outputs)
+            return kserve.InferResponse(
+                "answer",
+                self.name,
+                [output],
+                use_binary_outputs=payload.use_binary_outputs,
+                requested_outputs=payload.request_outputs,
+            )
 
     served, repository, app = Served("mine"), kserve.ModelRepository(), fastapi.FastAPI()
     served.ready = True
     repository.update(served)
+    app.add_exception_handler(kserve.errors.InvalidInput, kserve.errors.invalid_input_handler)
     register_v2_endpoints(app, DataPlane(repository), None)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, loop="asyncio"))
     with socket.create_server(("127.0.0.1", 0)) as listener:

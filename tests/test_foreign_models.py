@@ -3,6 +3,7 @@
 import io
 import json
 import time
+import traceback
 import zipfile
 from itertools import pairwise
 
@@ -231,3 +232,54 @@ def test_a_run_does_not_vouch_for_a_swapped_server(server, data, tmp_path):
     server.model = tiny.cnn()
     with pytest.raises(SpilloverError, match="another model now"):
         spillover.evaluate_run(tmp_path / "run", url)
+
+
+def test_a_servers_largest_batch_is_found(server):
+    server.fault = lambda number: (400, "batch-size must be <= 2") if server.requests[-1][1] > 2 else None
+    assert predictor(f"{server.url}(rate=1000)")(IMAGES).tolist() == tiny.labeller(IMAGES)
+    assert [size for _, size, _ in server.requests] == [1, 7, 3, *[1] * 7]
+
+
+@pytest.mark.parametrize(("datatype", "shape"), [("FP16", [-1, 3, 32, 32]), ("FP32", [3, 32, 32])])
+def test_kserve_with_half_precision_or_no_batch_axis(datatype, shape):
+    with servers.kserve_serving(tiny.Brightness(), datatype, shape) as url:
+        assert predictor(f"{url}(rate=1000)")(IMAGES).tolist() == tiny.labeller(IMAGES)
+
+
+def test_a_server_with_several_outputs_is_asked_which(server):
+    outputs = [
+        {"name": name, "datatype": "FP32", "shape": [1, 2], "data": data}
+        for name, data in (("age", [5, 0]), ("kind", [0, 5]))
+    ]
+    server.fault = lambda number: (200, {"outputs": outputs})
+    with pytest.raises(SpilloverError, match="several outputs: age"):
+        predictor(server.url)
+    assert predictor(f"{server.url}(output=kind, rate=1000)")(IMAGES[:1]).tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "scheme", ["", "//", "htps://", "http:/", "http:", "http//", "http;//", "http:///", "hf:"]
+)
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "me:HIDDEN@127.0.0.1/v2/models/mine",
+        "HIDDEN@127.0.0.1:1/v2/models/mine.onnx",
+        "127.0.0.1/v2/models/mine?key=HIDDEN(rate=1)",
+    ],
+)
+def test_a_mistyped_address_keeps_its_secret(scheme, rest):
+    assert "HIDDEN" not in refusal_of(scheme + rest)
+
+
+@pytest.mark.parametrize(
+    "ending", ["&key=HIDDEN", "(token=HIDDEN)", "(token=HIDDEN", "(rate=1, HIDDEN)", " HIDDEN"]
+)
+def test_a_misplaced_secret_is_kept_too(server, ending):
+    assert "HIDDEN" not in refusal_of(server.url + ending)
+
+
+def refusal_of(model):
+    with pytest.raises(SpilloverError) as refusal:
+        spillover.load_model(model)
+    return "".join(traceback.format_exception(refusal.value.with_traceback(None)))

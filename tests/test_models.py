@@ -1,5 +1,9 @@
+import re
+from argparse import Namespace
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import timm
 import tiny
@@ -11,7 +15,8 @@ from safetensors.torch import save_file
 
 import spillover
 from spillover import SpilloverError, load_model
-from spillover.data.images import Framing, bundled_photos
+from spillover.data.images import MAX_SIDE, Framing, bundled_photos
+from spillover.models.foreign import Intake
 
 IMAGES = tiny.pictures(3)
 ESPRESSO = 967
@@ -136,3 +141,140 @@ def test_a_factory_file_imports_its_neighbours(tmp_path):
     (tmp_path / "neighbouring_layers.py").write_text("from tiny import cnn")
     (tmp_path / "own.py").write_text("from neighbouring_layers import cnn")
     assert load_model(f"{tmp_path / 'own.py'}:cnn")(tiny.pictures(1)).shape == (1, 10)
+
+
+class AttributeDict(dict):
+    def __new__(cls, **settings):
+        AttributeDict.was_built = True
+        return super().__new__(cls)
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state, other: {
+            "state_dict": prefixed("model.", state)
+            | prefixed("ema.module.", other)
+            | {"loss.weight": IMAGES},
+            "hyper_parameters": AttributeDict(folder=Path("a")),
+        },
+        lambda state, other: {"state_dict_ema": other, "state_dict": state, "args": Namespace(rate=0.1)},
+        lambda state, other: {
+            "net": prefixed("module._orig_mod.", state),
+            "acc": np.float64(9),
+            "all": np.ones(2),
+        },
+        lambda state, other: {"model_ema": prefixed("module.", state) | {"n_averaged": torch.tensor(3)}},
+        lambda state, other: {
+            "checkpoint": {"weights": state, "optimizer": {"state": {0: {"step": IMAGES}}}}
+        },
+    ],
+)
+def test_a_training_checkpoint_gives_its_weights_and_builds_nothing_else(wrap, tmp_path):
+    state, other = (timm.create_model("test_resnet", num_classes=3).state_dict() for _ in range(2))
+    torch.save(wrap(state, other), tmp_path / "epoch=3.ckpt")
+    AttributeDict.was_built = False
+    loaded = load_model(f"test_resnet@{tmp_path / 'epoch=3.ckpt'}").body.network.state_dict()
+    assert all(torch.equal(loaded[key], state[key]) for key in state) and not AttributeDict.was_built
+
+
+def test_an_unclear_checkpoint_gets_its_reason(tmp_path):
+    state, other = (timm.create_model("test_resnet").state_dict() for _ in range(2))
+    for content, message in (
+        (prefixed("net.", state) | {"head.weight": IMAGES}, "outside test_resnet.*head.weight"),
+        (state | {"layer9.weight": IMAGES}, "differ in layer9.weight"),
+        (tiny.cnn().state_dict(), "no weights of test_resnet"),
+        ({"student": state, "teacher": other}, "several networks.*entry=teacher"),
+    ):
+        torch.save(content, file := tmp_path / "a.pt")
+        with pytest.raises(SpilloverError, match=message):
+            load_model(f"test_resnet@{file}")
+    assert torch.equal(
+        load_model(f"test_resnet@{file}(entry=teacher)").body.network.fc.weight, other["fc.weight"]
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_advice_for_torchscript_works(tmp_path):
+    torch.jit.trace(tiny.cnn(), IMAGES).save(file := tmp_path / "model.pt")
+    with pytest.raises(SpilloverError, match="TorchScript") as refusal:
+        load_model(file)
+    call = re.search(r"torch.jit.load\(.*?\)", str(refusal.value))[0]
+    (tmp_path / "own.py").write_text(f"import torch\ndef build():\n    return {call}\n")
+    model, labels = f"{tmp_path / 'own.py'}:build", tiny.predicted(tiny.cnn(), IMAGES)
+    assert spillover.evaluate(model, IMAGES, IMAGES, labels).clean_correct == 3
+    assert load_model(model).describe((3, 32, 32), IMAGES.device)["identity"]
+
+
+def test_timm_models_load_from_the_hub_and_from_a_folder(tmp_path):
+    assert (
+        load_model("hf-hub:timm/resnet18.a1_in1k").weights_hash()
+        == load_model("resnet18.a1_in1k").weights_hash()
+    )
+    network = timm.create_model("test_resnet", num_classes=2)
+    timm.models.save_for_hf(network, tmp_path, {"label_names": ["ant", "bee"]}, safe_serialization=True)
+    loaded = load_model(tmp_path)
+    assert loaded.class_names == ["ant", "bee"] and torch.equal(
+        loaded.body.network.fc.weight, network.fc.weight
+    )
+
+
+def saved_vit(folder, **settings):
+    config = transformers.ViTConfig(
+        image_size=32,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+        **settings,
+    )
+    network = transformers.ViTForImageClassification(config).eval()
+    network.save_pretrained(folder)
+    return network
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("MobileViT", {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}),
+        (
+            "EfficientNet",
+            {"size": {"height": 32, "width": 32}, "rescale_offset": True, "rescale_factor": 1 / 127.5},
+        ),
+        ("ViT", {"do_resize": False, "do_rescale": False, "do_normalize": False}),
+    ],
+)
+def test_preprocessing_is_what_the_processor_does(kind, settings, tmp_path):
+    saved_vit(tmp_path)
+    (processor := getattr(transformers, f"{kind}ImageProcessor")(**settings)).save_pretrained(tmp_path)
+    expected = processor(list((255 * IMAGES).round().byte()), return_tensors="pt")["pixel_values"].float()
+    torch.testing.assert_close(load_model(tmp_path).preprocess(IMAGES), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_hugging_face_folder_needs_no_processor_but_one_class_for_each_image(tmp_path):
+    network = saved_vit(tmp_path)
+    assert not load_model(tmp_path).states_input and load_model(tmp_path).size == (32, 32)
+    torch.testing.assert_close(
+        load_model(f"{tmp_path}(input=signed)")(IMAGES), network(2 * IMAGES - 1).logits
+    )
+    saved_vit(tmp_path, problem_type="multi_label_classification")
+    with pytest.raises(SpilloverError, match="multi-label"):
+        load_model(tmp_path)
+
+
+def test_the_size_limit_holds_on_every_route(tmp_path):
+    saved_vit(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 30000, "width": 30000}).save_pretrained(tmp_path)
+    for load in (
+        lambda: load_model("resnet18(size=30000)"),
+        lambda: load_model("tiny:cnn(size=[8, 0])"),
+        lambda: load_model(tiny.cnn(), size=30000),
+        lambda: load_model(tmp_path),
+        lambda: Intake.of("model", [1, 3, 30000, 30000], torch.float32),
+    ):
+        with pytest.raises(SpilloverError, match=f"between 1 and {MAX_SIDE}"):
+            load()

@@ -2,10 +2,11 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,23 +14,31 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from spillover.core.code_digest import code_digest
-from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require
+from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require, unknown
 from spillover.core.files import short_hash
 from spillover.core.numerics import true_fp32, where_supported
 from spillover.models.foreign import Foreign
-from spillover.models.preprocessing import Preprocessing
+from spillover.models.outputs import (
+    SCORES,
+    Output,
+    Profile,
+    chosen_output,
+    ending_of,
+    has_background,
+    kind_of_scores,
+    probe_images,
+    to_scores,
+)
+from spillover.models.preprocessing import Preprocessing, checked_size
 from spillover.models.tracing import operations_hash, tensor_bytes
 from spillover.store.records import ModelEntry
 
 _LUMA = (0.299, 0.587, 0.114)
+_LAST_OPERATORS = 20
 
 
-class Profile(NamedTuple):
-    """What one forward pass shows about a network. One that answers with labels alone has 0 `classes`."""
-
-    classes: int
-    gives_probabilities: bool
-    flops: int
+class CannotRunError(SpilloverError):
+    """A model failed on images of some shape, and might take another."""
 
 
 class Body(nn.Module):
@@ -42,16 +51,23 @@ class Body(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         outputs = self.network(images)
         if isinstance(outputs, Mapping):
-            outputs = outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
+            outputs = outputs["logits"] if "logits" in outputs else _scores_in(outputs)
         outputs = getattr(outputs, "logits", outputs)
         outputs = outputs[0] if isinstance(outputs, tuple | list) else outputs
         return outputs.reshape(images.shape[0], -1)
+
+
+def _scores_in(outputs: Mapping[Any, Any]) -> Tensor:
+    tensors = {str(name): value for name, value in outputs.items() if isinstance(value, Tensor)}
+    described = [Output(name, value.is_floating_point(), value.shape) for name, value in tensors.items()]
+    return [*tensors.values()][chosen_output("it", described, None, "return them under the key 'logits'")]
 
 
 class Classifier(nn.Module):
     """Made by `spillover.load_model`. `size` is None where the network takes images as they come.
 
     `states_input` is false where nothing says how the network wants its pixels, so that [0, 1] is a guess.
+    `scores` is what the user says that its outputs are.
     """
 
     mean: Tensor
@@ -70,16 +86,19 @@ class Classifier(nn.Module):
         class_names: Sequence[str] | None = None,
         bgr: bool = False,
         states_input: bool = True,
+        scores: str | None = None,
     ) -> None:
         super().__init__()
         require((mean is None) == (std is None), "Give both mean and std, or neither.")
+        if scores is not None and scores not in SCORES:
+            raise unknown("kind of scores", scores, SCORES)
         self.body = Body(network)
         self.name, self.weights, self.channels = name, weights, channels
         names = getattr(network, "class_names", None) if class_names is None else class_names
         self.class_names = None if names is None else [str(name) for name in names]
-        self.bgr, self.states_input = bgr, states_input
+        self.bgr, self.states_input, self.scores = bgr, states_input, scores
         self.offer_names(self.class_names)
-        self.size = None if size is None else (size, size) if isinstance(size, int) else (size[0], size[-1])
+        self.size = checked_size(size, name)
         for key, values, default in (("mean", mean, 0), ("std", std, 1)):
             tensor = torch.as_tensor(default if values is None else values, dtype=torch.float32)
             self.register_buffer(key, tensor.reshape(-1, 1, 1), persistent=False)
@@ -107,7 +126,18 @@ class Classifier(nn.Module):
 
     def variant(self, preprocessing: Preprocessing | None = None, **changes: Any) -> "Classifier":
         """The same network with other settings."""
-        keys = ("name", "mean", "std", "size", "channels", "weights", "class_names", "bgr", "states_input")
+        keys = (
+            "name",
+            "mean",
+            "std",
+            "size",
+            "channels",
+            "weights",
+            "class_names",
+            "bgr",
+            "states_input",
+            "scores",
+        )
         settings = {key: getattr(self, key) for key in keys} | (
             preprocessing._asdict() if preprocessing else {}
         )
@@ -130,16 +160,11 @@ class Classifier(nn.Module):
 
     @staticmethod
     def to_logits(outputs: Tensor, profile: Profile) -> Tensor:
-        if not profile.classes:
-            return outputs
-        if outputs.shape[1] == 1:
-            outputs = torch.cat(
-                [1 - outputs if profile.gives_probabilities else torch.zeros_like(outputs), outputs], 1
-            )
-        if profile.gives_probabilities:
-            outputs = outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
-        # TensorFlow's ImageNet models put a background class first.
-        return outputs[:, 1:] if outputs.shape[1] == 1001 else outputs
+        """One logit for each class. A background class is left out: to judge answers, use `to_scores`."""
+        scores = to_scores(outputs, profile)
+        return scores[:, :-1] if profile.has_background else scores
+
+    to_scores = staticmethod(to_scores)
 
     def profile(self, like: Tensor) -> Profile:
         """Try the network on images shaped like these, and learn its channels if it cannot take theirs."""
@@ -148,13 +173,11 @@ class Classifier(nn.Module):
             copied = self.frozen(like.device)
             try:
                 self._profiles[shape] = copied._measure(shape)
-            except SpilloverError as error:
-                raise_resource_error(error)
+            except CannotRunError as error:
                 copied.channels = self.channels or (1 if shape[0] == 3 else 3)
                 try:
                     self._profiles[shape] = copied._measure(shape)
-                except SpilloverError as again:
-                    raise_resource_error(again)
+                except CannotRunError:
                     raise error from error.__cause__
                 self.channels = copied.channels
         return self._profiles[shape]
@@ -162,31 +185,52 @@ class Classifier(nn.Module):
     @true_fp32()
     def _measure(self, shape: torch.Size) -> Profile:
         images = _ramp(shape).to(self.mean)
+        with self._naming_faults(shape), FlopCounterMode(display=False) as counter:
+            outputs = self.body(self.preprocess(images))
+
+        def more() -> Tensor:
+            with self._naming_faults(shape):
+                probes = probe_images(shape).to(self.mean).split(len(images) if self.gives_gradients else 12)
+                return torch.cat([self.body(self.preprocess(each)) for each in probes])
+
+        scores, is_guess = self.scores, self.scores == "labels" and outputs.is_floating_point()
+        if scores is None:
+            scores, is_guess = kind_of_scores(self.name, outputs, partial(self._ending, images), more)
+        width, flops = outputs.shape[1], counter.get_total_flops() if self.gives_gradients else 0
+        require(
+            scores != "labels" or width == 1,
+            f"{self.name} gives {width} numbers for an image, not one label.",
+        )
+        background = has_background(width, self.class_names)
+        classes = 0 if scores == "labels" else max(width - background, 2)
+        return Profile(classes, scores == "probabilities", flops, background, self.name if is_guess else None)
+
+    @contextmanager
+    def _naming_faults(self, shape: torch.Size) -> Iterator[None]:
         try:
             with torch.no_grad():
-                inputs = self.preprocess(images)
-                with FlopCounterMode(display=False) as counter:
-                    outputs = self.body(inputs)
-                if not outputs.is_floating_point():
-                    probabilities = False
-                elif outputs.shape[1] == 1:
-                    # One logit can lie in [0, 1] by chance, but not on wild inputs too.
-                    wild = [self.body(inputs * factor) for factor in (-100, -10, 10, 100)]
-                    probabilities = all(
-                        bool(((value >= 0) & (value <= 1)).all()) for value in (outputs, *wild)
-                    )
-                else:
-                    probabilities = bool((outputs >= 0).all() and (outputs.sum() - 1).abs() < 1e-3)
+                yield
         except Exception as error:
             raise_resource_error(error)
             size = "x".join(map(str, shape))
             reason = error if isinstance(error, SpilloverError) else first_line(error)
-            raise SpilloverError(f"{self.name} cannot run on {size} images ({reason}).") from error
-        width = outputs.shape[1]
-        classes = (
-            0 if width == 1 and not outputs.is_floating_point() else {1: 2, 1001: 1000}.get(width, width)
-        )
-        return Profile(classes, probabilities, counter.get_total_flops() if self.gives_gradients else 0)
+            raise CannotRunError(f"{self.name} cannot run on {size} images ({reason}).") from error
+
+    def _ending(self, images: Tensor) -> str | None:
+        """The kind of its last operator, where that can be seen."""
+        if self.foreign and not self.gives_gradients:
+            return ending_of(self.foreign.last_operators)
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                node = self.body(self.preprocess(images.clone().requires_grad_())).grad_fn
+        except Exception as error:
+            raise_resource_error(error)
+            return None
+        operators: list[str] = []
+        while node and len(operators) < _LAST_OPERATORS:
+            operators.append(type(node).__name__)
+            node = node.next_functions[0][0] if node.next_functions else None
+        return ending_of(operators)
 
     @property
     def gives_gradients(self) -> bool:
@@ -248,6 +292,9 @@ class Classifier(nn.Module):
             operations = operations_hash(
                 frozen.body, frozen.preprocess(_ramp(like.shape[1:]).to(frozen.mean))
             )
+        else:
+            operations = self.foreign.choice
+        operations += self.scores or ""
         code = code_digest([getattr(each, "function", each) for each in self.modules()], with_values=False)
         identity = short_hash((weights, self.size, self.class_names, operations, code))
         return {"name": self.name, "weights": self.weights, "weights_hash": weights, "identity": identity}

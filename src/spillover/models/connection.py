@@ -1,5 +1,6 @@
 """Requests to one model server: paced, retried a bounded number of times, and silent about secrets."""
 
+import json
 import os
 import re
 import time
@@ -9,20 +10,20 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import urllib3
 
 from spillover.core.errors import ServerError, require, require_in
+from spillover.models.addresses import without_secrets
 
 TOKEN_VARIABLE = "SPILLOVER_TOKEN"
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+# Python servers answer 500 to whatever their model raises.
+_REJECTION = re.compile(
+    r"status (400|413|415|422)|status 500.*(batch|too many|too large|shape|dimension|fp16)", re.I | re.S
+)
+_JSON_LENGTH = "Inference-Header-Content-Length"
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 30
 
 
-def without_secrets(url: str) -> str:
-    """A password or a query may hold a token, so neither is ever shown or saved."""
-    match = re.fullmatch(
-        r"(\w+://)(?:[^/?#]*@)?((?:\[[^]]*]|[^:@/?#]*)(?::\d+)?(?:/[^@?#]*)?)(?:[?#].*)?", url
-    )
-    require(match, "A server's URL cannot be read. Percent-encode any / ? # or @ in its password.")
-    assert match
-    return match[1] + match[2]
+class RejectedError(ServerError):
+    """The server found fault with the request itself, so one of another form may do."""
 
 
 class Connection:
@@ -50,8 +51,16 @@ class Connection:
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
         self._pool, self._next_turn = urllib3.PoolManager(retries=False, timeout=timeout), 0.0
 
-    def request(self, path: str = "", body: object = None) -> Any:
-        """The JSON answer to a GET, or to a POST of `body`. Redirects are not followed."""
+    def request(self, path: str = "", body: object = None, binary: bytes = b"") -> tuple[Any, bytes]:
+        """The JSON answer to a GET, or to a POST of `body`, and any raw tensors that follow it.
+
+        `binary` is sent after the body. Redirects are not followed.
+        """
+        content, headers = None if body is None else json.dumps(body).encode(), dict(self._headers)
+        if content:
+            headers["Content-Type"] = "application/octet-stream" if binary else "application/json"
+            headers |= {_JSON_LENGTH: str(len(content))} if binary else {}
+            content += binary
         for attempt in range(self.retries + 1):
             time.sleep(max(self._next_turn - time.monotonic(), 0))
             self._next_turn, wait = time.monotonic() + 1 / self.rate, _FIRST_WAIT * 2**attempt
@@ -59,11 +68,12 @@ class Connection:
                 response = self._pool.request(
                     "GET" if body is None else "POST",
                     self.url + path + self._query,
-                    json=body,
-                    headers=self._headers,
+                    body=content,
+                    headers=headers,
                 )
                 if response.status == 200:
-                    return response.json()
+                    length = int(response.headers.get(_JSON_LENGTH, len(response.data)))
+                    return json.loads(response.data[:length]), response.data[length:]
                 fault = f"status {response.status}: {response.data.decode(errors='replace')}"
                 if response.status not in _WORTH_RETRYING:
                     break
@@ -71,12 +81,13 @@ class Connection:
             except (urllib3.exceptions.HTTPError, ValueError) as error:
                 fault = f"{type(error).__name__}: {error}"
             self._next_turn = max(self._next_turn, time.monotonic() + min(wait, _LONGEST_WAIT))
+        kind = RejectedError if _REJECTION.match(fault) else ServerError
         for secret in self._secrets:
             fault = fault.replace(secret, "***")
         advice = (
             f" Put its token in {TOKEN_VARIABLE}." if fault.startswith(("status 401", "status 403")) else ""
         )
-        raise ServerError(
+        raise kind(
             f"{self.url} gave no answer in {attempt + 1} {'tries' if attempt else 'try'} "
             f"({' '.join(fault.split())[:200]}).{advice} Nothing was counted for it; the same "
             "command resumes."

@@ -10,6 +10,7 @@ import json
 import re
 import warnings
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from spillover.core.errors import require
-from spillover.models.foreign import Foreign, Intake, scores_among
+from spillover.models.foreign import Foreign, Intake
+from spillover.models.outputs import Output, choice_among, chosen_output
 
 _RAW = re.compile(
     r"archive_format|archive_version|byteorder|\.data/version|data/(weights/weight|constants/tensor)_\d+"
@@ -45,7 +47,7 @@ _DROPPED: dict[str, Any] = {
 class ExportedModel(Foreign):
     gives_gradients = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, output: str | None = None) -> None:
         archive, digest = _rebuilt(path)
         with warnings.catch_warnings(action="ignore"):
             program = torch.export.load(archive)
@@ -53,11 +55,38 @@ class ExportedModel(Foreign):
         (name,) = program.graph_signature.user_inputs
         example = next(node for node in program.graph.nodes if node.name == name).meta["val"]
         super().__init__(str(path), Intake.of(str(path), example.shape, example.dtype), digest)
-        self.module = module
+        values: list[Any] = [
+            getattr(each, "meta", {}).get("val") for each in program.graph.output_node().args[0]
+        ]
+        values = values[-len(program.graph_signature.user_outputs) :]
+        names = _output_names(path, len(values))
+        self.module, places = (
+            module,
+            [index for index, value in enumerate(values) if isinstance(value, Tensor)],
+        )
+        described = [
+            Output(
+                names[index],
+                values[index].is_floating_point(),
+                [size if isinstance(size, int) else "N" for size in values[index].shape],
+            )
+            for index in places
+        ]
+        chosen = chosen_output(str(path), described, output)
+        self.place, self.choice = places[chosen], choice_among(described, chosen)
 
     def ask(self, batch: Tensor) -> Tensor:
-        outputs = [each for each in self.module(batch) if isinstance(each, Tensor)]
-        return outputs[scores_among([(each.is_floating_point(), each.ndim) for each in outputs])]
+        return self.module(self.as_sent(batch))[self.place]
+
+
+def _output_names(path: Path, count: int) -> list[str]:
+    """The keys of the dictionary that it returns, or else numbers."""
+    with zipfile.ZipFile(path) as archive, suppress(LookupError, TypeError, ValueError):
+        program = json.loads(archive.read(next(name for name in archive.namelist() if name.endswith(_GRAPH))))
+        _, tree = json.loads(program["graph_module"]["module_call_graph"][0]["signature"]["out_spec"])
+        if isinstance(keys := json.loads(tree["context"]), list) and len(keys) == count:
+            return list(map(str, keys))
+    return list(map(str, range(count)))
 
 
 def _rebuilt(path: Path) -> tuple[io.BytesIO, bytes]:

@@ -1,8 +1,9 @@
 """Models that are not torch modules of the usual kind: each is asked in its own layout, type and batch."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,17 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require, unknown
+from spillover.models.preprocessing import checked_size
+
+MAX_BATCH = 1024
+_MOST_PIXELS_AT_ONCE = 2**28
 
 
 @dataclass(frozen=True)
 class Intake:
-    """The tensor that a model takes. `batch`, `channels` and `size` are None where any will do."""
+    """The tensor that a model takes. `batch`, `channels` and `size` are None where any will do.
+
+    One that has no `batch_axis` takes a single image.
+    """
 
     layout: str = "nchw"
     dtype: torch.dtype = torch.float32
     batch: int | None = None
     channels: int | None = None
     size: tuple[int, int] | None = None
+    batch_axis: bool = True
 
     @classmethod
     def of(cls, model: str, shape: Sequence[object], dtype: torch.dtype) -> Self:
@@ -39,8 +48,15 @@ class Intake:
                 layout, channels = "nhw", 1
             case [batch, length] if side**2 == length:
                 layout, channels, height, width = "flat", 1, side, side
+            case [3, _, _] | [_, _, 1 | 3] | [int(), int()] if 1 not in sizes[:2]:
+                return replace(cls.of(model, [1, *sizes], dtype), batch_axis=False)
             case _:
                 raise SpilloverError(f"{model} takes the shape {list(shape)}, which is no batch of images.")
+        checked_size((height or 1, width or 1), model)
+        require(
+            (batch or 1) <= MAX_BATCH and (batch or 1) * (height or 1) * (width or 1) <= _MOST_PIXELS_AT_ONCE,
+            f"{model} takes batches of {batch} images, which is too many. Export it with a free batch size.",
+        )
         return cls(layout, dtype, batch, channels, (height, width) if height and width else None)
 
     def arrange(self, images: Tensor) -> Tensor:
@@ -61,11 +77,14 @@ class Intake:
 class Foreign(nn.Module):
     """It runs on the CPU, in the mode that it came in, and copies of a classifier share it.
 
-    `identity` stands for its weights in hashes. Where those cannot be seen, it `is_opaque`.
+    `identity` stands for its weights in hashes. Where those cannot be seen, it `is_opaque`. `choice`
+    tells which of several outputs is read, and `last_operators` lead back from that one.
     """
 
     is_opaque = False
     gives_gradients = False
+    choice = ""
+    last_operators: Sequence[str] = ()
 
     def __init__(self, name: str, intake: Intake, identity: bytes) -> None:
         super().__init__()
@@ -75,6 +94,9 @@ class Foreign(nn.Module):
 
     def ask(self, batch: Tensor) -> Any:
         raise NotImplementedError
+
+    def as_sent(self, batch: Tensor) -> Tensor:
+        return batch if self.intake.batch_axis else batch[0]
 
     def forget(self) -> None:
         """Drop any answers that were kept."""
@@ -115,6 +137,9 @@ class Foreign(nn.Module):
         assert isinstance(answer, str)
         if self.vocabulary and answer in self.vocabulary:
             return self.vocabulary.index(answer)
+        spellings = [unicodedata.normalize("NFC", name) for name in (*(self.vocabulary or ()), answer)]
+        if spellings[-1] in spellings[:-1]:
+            return spellings.index(spellings[-1])
         if not answer.isdecimal():
             raise unknown(f"class, in the answers of {self.name}:", answer[:60], self.vocabulary or ())
         return int(answer)
@@ -141,8 +166,3 @@ class Function(Foreign):
 
     def ask(self, batch: Tensor) -> Any:
         return self.function(batch.detach())
-
-
-def scores_among(outputs: Sequence[tuple[bool, int]]) -> int:
-    """Of outputs given as (is floating, axes), the first that holds rows of scores, or else the first."""
-    return min(range(len(outputs)), key=lambda index: outputs[index] != (True, 2))

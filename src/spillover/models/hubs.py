@@ -1,43 +1,48 @@
 """Named models, with the preprocessing that their library states. Each library is imported on first need."""
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from spillover.core.errors import require, unknown
-from spillover.models.checkpoints import read_checkpoint
+from spillover.core.errors import SpilloverError, some, unknown
+from spillover.models.checkpoints import weights_for
 
 # A network, and the settings of the Classifier around it.
 Loaded = tuple[nn.Module, dict[str, Any]]
+TIMM_SOURCES = ("hf-hub", "hf_hub", "local-dir")
 
 
-def from_timm(spec: str, pretrained: bool = True) -> Loaded:
+def from_timm(
+    spec: str, pretrained: bool = True, entry: str | None = None, size: tuple[int, int] | None = None
+) -> Loaded:
+    """`entry` and `size` are for a checkpoint: where in it the weights are, and what they were trained at."""
     import timm
 
-    name, _, checkpoint = spec.partition("@")
+    is_listed = spec.partition(":")[0] not in TIMM_SOURCES
+    name, _, checkpoint = spec.partition("@") if is_listed else (spec, "", "")
     tagged = timm.list_models(pretrained=True)
-    if not timm.is_model(name) or ("." in name and name not in tagged):
+    if is_listed and (not timm.is_model(name) or ("." in name and name not in tagged)):
         raise unknown("model", name, tagged if "." in name else timm.list_models())
     network: Any
-    if checkpoint:
-        network, weights = _from_checkpoint(name, Path(checkpoint)), Path(checkpoint).name
-    else:
-        # Drawing initial weights that are about to be replaced takes longer than loading them.
-        with _NoInitialisation():
+    # Drawing initial weights that are about to be replaced takes longer than loading them.
+    with _NoInitialisation():
+        if checkpoint:
+            network = _from_checkpoint(name, Path(checkpoint), entry, size)
+        else:
             network = timm.create_model(name, pretrained=pretrained)
-        weights = f"{network.pretrained_cfg['architecture']}.{network.pretrained_cfg['tag']}"
     config = network.pretrained_cfg
-    channels, *size = config["input_size"]
+    weights = f"{config['architecture']}.{config['tag']}" if is_listed and not checkpoint else name
+    channels, *sides = config["input_size"]
+    names = None if checkpoint else config.get("label_names")
     return network, {
         "mean": config["mean"],
         "std": config["std"],
-        "size": size,
+        "size": sides,
         "channels": channels,
-        "weights": weights,
-        "class_names": None if checkpoint else config.get("label_names"),
+        "weights": Path(checkpoint).name or weights,
+        "class_names": [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names,
     }
 
 
@@ -50,14 +55,31 @@ class _NoInitialisation(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _from_checkpoint(name: str, path: Path) -> nn.Module:
+def _from_checkpoint(name: str, path: Path, entry: str | None, size: tuple[int, int] | None) -> nn.Module:
     import timm
 
-    state = read_checkpoint(path)
-    heads = timm.models.get_pretrained_cfg(name).classifier
-    head = state.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
-    network = timm.create_model(name, num_classes=None if head is None else len(head))
-    network.load_state_dict(state)
+    config = timm.models.get_pretrained_cfg(name)
+    sized = {"img_size": size} if size and config.fixed_input_size else {}
+    network = timm.create_model(name, **sized)
+    state = weights_for(path, name, network.state_dict().keys(), entry)
+    head = config.classifier if isinstance(config.classifier, str) else config.classifier[0]
+    if f"{head}.weight" in state or not any(key.startswith(f"{head}.") for key in state):
+        classes = len(state.get(f"{head}.weight", ()))
+        if classes != network.num_classes:
+            network = timm.create_model(name, num_classes=classes, **sized)
+    try:
+        network.load_state_dict(state)
+    except RuntimeError as error:
+        own = network.state_dict()
+        odd = sorted(
+            key
+            for key in {*own, *state}
+            if key not in own or key not in state or own[key].shape != state[key].shape
+        )
+        raise SpilloverError(
+            f"{path} does not fit {name}: they differ in {some(odd, 3)}. Name the architecture that it has, "
+            "with its size= if that is not the default, or give a factory as file.py:function."
+        ) from error
     return network
 
 
@@ -81,41 +103,3 @@ def from_torchvision(spec: str, pretrained: bool = True) -> Loaded:
         "class_names": weights.meta["categories"],
     }
     return models.get_model(name, weights=weights if pretrained else None, progress=False), settings
-
-
-def from_hugging_face(spec: str, needs_head: bool = True) -> Loaded:
-    require(
-        importlib.util.find_spec("transformers"),
-        f"'{spec}' needs the transformers package: install it first.",
-    )
-    from transformers import AutoImageProcessor, AutoModelForImageClassification
-
-    source = spec.removeprefix("hf:")
-    network, report = AutoModelForImageClassification.from_pretrained(
-        source, trust_remote_code=False, output_loading_info=True
-    )
-    missing = [key for key in report["missing_keys"] if needs_head or not key.startswith("classifier")]
-    require(not missing, f"'{spec}' is not a trained classifier: it lacks {min(missing, default='')}.")
-    processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False).to_dict()
-    box = (processor.get("do_center_crop") and processor.get("crop_size")) or processor["size"]
-    size = (box["height"], box["width"]) if box.get("height") else box["shortest_edge"]
-    normalises = processor.get("do_normalize", True)
-    mean, std = (
-        torch.tensor(processor[key] if normalises else plain)
-        for key, plain in (("image_mean", 0.0), ("image_std", 1.0))
-    )
-    if processor.get("rescale_offset"):
-        mean = mean + 1
-    if processor.get("include_top"):
-        std = std * torch.tensor(processor["image_std"])
-    gain = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
-    channels = getattr(network.config, "num_channels", 3)
-    names = [name for _, name in sorted(network.config.id2label.items())]
-    return network, {
-        "mean": mean / gain,
-        "std": std / gain,
-        "size": size,
-        "channels": channels,
-        "weights": source,
-        "class_names": None if names[0] == "LABEL_0" else names,
-    }
