@@ -213,7 +213,7 @@ def test_all_problems_are_reported_at_once(command, data):
             },
             [2, 0],
         ),
-        ("a.png b.png", {"t.csv": "Pets\n\nImage;Dog;Guinea pig;Cat\na;0;0;1\nb;1;0;0\n"}, [2, 0]),
+        ("a.png b.png", {"t.csv": "Pets\n\nImage;Dog;Cat;Age\na;;1.0e+00;7\nb;1;0;9\n"}, [2, 0]),
         ("a.png b.png", {"t.csv": "id,has_fur\na.png,1\nb.png,0\n"}, [1, 0]),
         ("cat/a.png dog/b.png", {"cameras.csv": "camera,lens\nA,35\n", "costs.xlsx": "PK"}, [2, 0]),
         ("cat/a.png dog/b.png", {"metadata.csv": "file_name,owner\ncat/a.png,1\ndog/b.png,1\n"}, [2, 0]),

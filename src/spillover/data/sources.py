@@ -167,6 +167,7 @@ def _label_file(folder: Path, images: Mapping[str, Path]) -> tuple[LabelFile | N
         if found:
             return found[0], []
     if faults and not has_classes:
+        require_one_split(folder, (name.rpartition("/")[0] for name in images))
         raise faults[0]
     names = some(file.name for file in known + others)
     return None, [f"No labels were taken from {names}. To use a table's labels, give it as the data."]

@@ -14,6 +14,7 @@ _MOST_TITLE_ROWS, _ROWS_SAMPLED, _HEAD = 20, 20, 100_000
 _LABEL_COLUMNS = ("label", "labels", "class", "classname", "classid", "labelname", "labelid", "classlabel")
 _LIKELY_COLUMNS = ("category", "categoryid", "target", "breed", "species", "diagnosis", "dx", "level", "y")
 _FILE_COLUMN = re.compile(r"file|image|img|path|photo|picture|^id|id$|^name$")
+_MARK = re.compile(r"([01]([.,]0+)?(e\+?0+)?)?", re.IGNORECASE)
 # A row's cells by column. Cells beyond the header are under None.
 Cells = dict[str | None, str]
 Rows = Iterator[tuple[int, Cells]]
@@ -103,8 +104,11 @@ def _inferred(
     )
     if likely or len(others) == 1:
         return _unambiguous(name, Layout(file, (likely or others)[0], is_guess=not named), header)
-    if others and all(re.fullmatch(r"[01]([.,]0+)?", rows[0].get(key, "")) for key in others):
-        return Layout(file, "", one_hot={key: columns[key] for key in others}, is_guess=True)
+    marks = [
+        key for key in others if 2 * sum(bool(_MARK.fullmatch(row.get(key, ""))) for row in rows) > len(rows)
+    ]
+    if len(marks) > 1 and any(row.get(key) for row in rows for key in marks):
+        return Layout(file, "", one_hot={key: columns[key] for key in marks}, is_guess=True)
     return None
 
 

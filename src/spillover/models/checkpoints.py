@@ -27,6 +27,7 @@ _USUAL_OBJECTS = (
     "numpy._core.multiarray.scalar",
 )
 _DEEPEST = 3
+_HOW_TO_SAVE = "A pickled model is never loaded: save its weights with torch.save(model.state_dict(), FILE)."
 
 
 class _Ignored:
@@ -72,17 +73,15 @@ def read_entries(path: Path) -> dict[str, Weights]:
     """Every dictionary of tensors in a checkpoint, by its place there. The outermost one's is empty."""
     require(path.is_file(), f"The checkpoint {path} does not exist.")
     require_not_torchscript(path)
-    fault = (
-        f"{path} is not a safetensors file or a checkpoint of plain tensors. A whole pickled model is never "
-        "loaded: save its weights with torch.save(model.state_dict(), FILE)."
-    )
     try:
         content = load_file(path) if path.suffix == ".safetensors" else _load_tensors(path)
     except Exception as error:
         raise_resource_error(error)
-        raise SpilloverError(fault) from error
+        raise SpilloverError(
+            f"{path} is not a safetensors file or a checkpoint of plain tensors. {_HOW_TO_SAVE}"
+        ) from error
     entries = dict(_entries(content, ()))
-    require(entries, fault)
+    require(entries, f"{path} holds no state dict of plain tensors. {_HOW_TO_SAVE}")
     return entries
 
 
