@@ -85,7 +85,7 @@ class LabelFile(NamedTuple):
             marked = [name for name, mark in marks.items() if mark]
             require(
                 len(marked) == 1 and marks[marked[0]] == 1,
-                f"{place} marks {len(marked)} classes. Mark exactly one: multi-label data is not scored.",
+                f"{place} must have one 1 and otherwise 0s. No multi-label data is scored.",
             )
             label = marked[0]
         name = _as_path(cells[layout.file])
