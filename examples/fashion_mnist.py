@@ -1,4 +1,4 @@
-"""Train a small classifier on Fashion-MNIST, and an adversarially trained twin, ready for an audit.
+"""Train a small batch-norm CNN on Fashion-MNIST, and an adversarially trained twin, ready for an audit.
 
 It writes plain.onnx, hardened.onnx, and test images in one folder per class. Fashion-MNIST is by Xiao, Rasul
 and Vollgraf (Zalando, MIT licence); Debian's dataset-fashion-mnist package installs it.
@@ -34,9 +34,9 @@ def train(images: torch.Tensor, labels: torch.Tensor, steps: int, eps: float) ->
     """With `eps` above zero, on one-step adversarial examples from a random start."""
     torch.manual_seed(0)
     model = nn.Sequential(
-        *(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(32 * 5 * 5, 128), nn.ReLU(), nn.Linear(128, len(NAMES))),
+        *(nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(32 * 7 * 7, len(NAMES))),
     ).to(memory_format=torch.channels_last)
     solver = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(solver, 5e-3, total_steps=steps)

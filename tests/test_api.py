@@ -50,7 +50,7 @@ def test_a_public_function_explains_its_arguments_and_its_example_runs(
     assert all(f"  {each}: " in function.__doc__ for each in inspect.signature(function).parameters)
 
 
-@pytest.mark.parametrize("name", ["run", "audit", "search", "tune", "reproduce", "explain", "sites"])
+@pytest.mark.parametrize("name", ["run", "audit", "check", "search", "tune", "reproduce", "explain", "sites"])
 def test_a_flag_is_a_keyword_with_the_same_default(name):
     keywords = inspect.signature(getattr(spillover, name)).parameters
     for flag in typer.main.get_command(app).commands[name].params:
@@ -71,7 +71,7 @@ def test_an_attack_is_a_spec_or_an_object_everywhere(data, class_folders, tmp_pa
     assert torch.equal(*(spillover.craft(each, "tiny:cnn", images, [0, 1]) for each in ("mi+di", built)))
     for name, attack in (("spec", "mi+di"), ("object", built)):
         spillover.run(data, "tiny:dimmer", attack, out=tmp_path / name / "run")
-        options = {"surrogate": tiny.dimmer(), "attack": attack, "limit": 20}
+        options = {"surrogate": tiny.dimmer(), "attack": attack, "limit": 20, "access": "transfer"}
         spillover.audit(class_folders, tiny.Brightness(), out=tmp_path / name / "audit", **options)
     for folder in ("run/adversarial", "audit/adversarial"):
         assert contents(tmp_path / "spec" / folder) == contents(tmp_path / "object" / folder)

@@ -105,7 +105,7 @@ def test_a_model_that_cannot_be_captured_still_runs_and_says_so(data, class_fold
         weak in (tmp_path / "run" / name).read_text() for name in ("report.html", "summary.json", "table.tex")
     )
 
-    gate = "--model", "tiny:hardy", "--max-success", 0.5, "--limit", 20, "--steps", 2
+    gate = "--model", "tiny:hardy", "--max-success", 0.5, "--limit", 20, "--steps", 2, "--queries", 5
     status, printed, _ = command("audit", class_folders, *models, *gate, "--out", tmp_path / "audit")
     assert status == 3 and weak in printed and "did not pass" in printed
 

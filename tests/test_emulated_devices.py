@@ -130,7 +130,12 @@ def test_whole_jobs_need_no_float64(data, class_folders, tmp_path):
         )
         path = spillover.search("tiny:cnn", "tiny:other_cnn", data / "images", evaluations=6)
         audit = spillover.audit(
-            class_folders, "tiny:Brightness", surrogate="tiny:dimmer", limit=20, out=tmp_path / "audit"
+            class_folders,
+            "tiny:Brightness",
+            surrogate="tiny:dimmer",
+            limit=20,
+            queries=40,
+            out=tmp_path / "audit",
         )
     assert summary["victims"][0]["fooled"] and path.result["evaluations"] and audit["fooled_at"]
 

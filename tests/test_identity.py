@@ -99,7 +99,7 @@ def test_every_job_refuses_the_results_of_other_code(data, class_folders, tmp_pa
         yield lambda: spillover.run(data, model, "fgsm", out=tmp_path / "surrogate")
         yield lambda: spillover.run(data, "tiny:dimmer", "fgsm", model, out=tmp_path / "victim")
         yield lambda: spillover.audit(
-            class_folders, model, surrogate="tiny:dimmer", limit=20, out=tmp_path / "audit"
+            class_folders, model, surrogate="tiny:dimmer", limit=20, queries=5, out=tmp_path / "audit"
         )
         yield lambda: spillover.search(
             "tiny:cnn", model, data / "images", evaluations=6, out=tmp_path / "path.json"

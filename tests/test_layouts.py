@@ -15,8 +15,9 @@ from torchvision.datasets import ImageFolder
 
 import spillover
 from spillover import SpilloverError
+from spillover.core.class_names import Classes
 from spillover.core.options import DataOptions
-from spillover.data.class_names import Classes, resolve
+from spillover.data.class_names import resolve
 from spillover.data.images import Framing
 from spillover.data.sources import open_dataset
 from spillover.store.run_folder import RunFolder

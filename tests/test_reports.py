@@ -84,8 +84,8 @@ def test_a_bad_file_name_is_refused(runs, command, tmp_path, out):
     [
         "run --victim tiny:Brightness --defense jpeg --attack auto+di --eps 7.5/255 --steps 3 "
         "--seed 2 --limit 5",
-        "craft --attack mi --norm l2 --eps 1.2345678 --targeted",
-        "audit --model tiny:Brightness --steps 2 --eps 4/255 --max-success 1",
+        "craft --attack pgd --label-base 0 --batch-size 3 --norm l2 --eps 1.2345678 --targeted",
+        "audit --model tiny:Brightness --steps 2 --eps 4/255 --max-success 1 --queries 9 --defense jpeg",
     ],
 )
 def test_the_pages_command_repeats_the_job(job, data, command, tmp_path, monkeypatch):

@@ -136,3 +136,18 @@ def hardy():
 def uncapturable():
     """Accurate, but it branches on its data."""
     return Wrapped(dimmer(), before=lambda images: images if images.sum() >= 0 else -images)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, values):
+        return values.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return 0 * gradient
+
+
+def masking():
+    """As easy to fool as Brightness, but its gradient says nothing."""
+    return Wrapped(Brightness(), before=_NoGradient.apply)

@@ -8,7 +8,7 @@ from torch import Tensor
 from spillover.attackers.querying import QueryAttacker
 from spillover.attackers.white_box import WhiteBox
 from spillover.core.budget import Budget, LInf
-from spillover.core.errors import SpilloverError, raise_resource_error, require, require_in, unknown
+from spillover.core.errors import NoGradientError, require, require_in, unknown
 from spillover.core.goal import Goal
 from spillover.core.keywords import spelled
 from spillover.core.options import AccessOptions, CraftOptions
@@ -54,8 +54,7 @@ def white_box_for(
         return None, ""
     try:
         return WhiteBox(victim, shape, options), ""
-    except SpilloverError as error:
-        raise_resource_error(error)
+    except NoGradientError as error:
         require(options.access is None, f"{error} Use {spelled('access', 'queries')}.")
         return None, str(error)
 

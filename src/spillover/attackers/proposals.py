@@ -22,8 +22,8 @@ from spillover.parts.white_box import AlongOutputs
 
 _MOMENTUM = 0.8
 _CANDIDATES, _CURIOSITY = 8, 2.0
-# A window's share of the image, at the first query and at the last.
-_FIRST_AREA, _LAST_AREA = 0.3, 0.008
+# A window's share of the image at the last query.
+_LAST_AREA = 0.008
 # The blur of the belief, as a share of the side; and the noise of a query, as a share of its signal.
 _BLUR, _NOISE, _MEMORY = 0.022, 1.0, 0.99
 
@@ -84,7 +84,8 @@ class Windows(PerImage):
     a few random windows, the one with the most to gain or to learn is tried.
     """
 
-    def __init__(self, budget: Budget, clean: Tensor, seed: int) -> None:
+    def __init__(self, budget: Budget, clean: Tensor, seed: int, first_area: float) -> None:
+        self.first_area = first_area
         self.budget, self.clean, self.streams = (
             budget,
             clean,
@@ -100,7 +101,9 @@ class Windows(PerImage):
     def draw(self, progress: float) -> tuple[Tensor, Tensor, Tensor]:
         """Each candidate's rows, its columns, and whether each channel goes up."""
         _, channels, height, width = self.clean.shape
-        side = math.sqrt(_FIRST_AREA * (_LAST_AREA / _FIRST_AREA) ** math.sqrt(progress) * height * width)
+        side = math.sqrt(
+            self.first_area * (_LAST_AREA / self.first_area) ** math.sqrt(progress) * height * width
+        )
         draws = self.streams.fractions(_CANDIDATES, 4 + channels)
 
         def span(length: int, sizes: np.ndarray, places: np.ndarray) -> Tensor:

@@ -47,10 +47,13 @@ class QueryAttacker:
 class _Search(PerImage):
     """`current` is the point that proposals start from, and `rows` places the standing images in `result`."""
 
+    # The first windows' share of the image.
+    first_area = 0.3
+
     def __init__(self, attacker: QueryAttacker, clean: Tensor, goal: Goal) -> None:
         self.attacker, self.budget, self.clean, self.goal = attacker, attacker.budget, clean, goal
         self.rows, self.asked, seed = torch.arange(len(clean)), 0, attacker.victim.seed
-        self.windows = Windows(self.budget, clean, seed)
+        self.windows = Windows(self.budget, clean, seed, self.first_area)
         self.steps = SurrogateSteps(attacker.priors, clean, seed) if attacker.priors else None
         self.current = self.budget.to_grid(self.windows.stripes(), clean)
         self.result = AttackResult(self.current.clone(), 0 * self.rows, 0 * self.rows)
@@ -161,6 +164,9 @@ class _ByScores(_Search):
 class _ByLabels(_Search):
     """After the surrogates' steps comes a search like RayS (Chen and Gu, KDD 2020): the change is
     stretched until it fools the victim, and a proposal is kept if it does with a little less `stretch`."""
+
+    # A label shows only a large gain.
+    first_area = 1.5
 
     def __init__(self, attacker: QueryAttacker, clean: Tensor, goal: Goal) -> None:
         super().__init__(attacker, clean, goal)

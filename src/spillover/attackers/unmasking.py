@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from spillover.core.errors import require
+from spillover.core.errors import NoGradientError, first_line, raise_resource_error
 from spillover.core.tensors import straight_through
 from spillover.engine.victim import Victim
 from spillover.models.classifier import Body, Classifier
@@ -14,7 +14,8 @@ from spillover.models.onnx_gradients import with_gradients
 
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign", "fake_quantize_per_tensor_affine"}
 _FLOOR_DIVISIONS = {"floor_divide", "__floordiv__"}
-_SQUASHES = {"softmax", "log_softmax", "sigmoid"}
+_SQUASHES = {"softmax", "sigmoid"}
+_SOFTMAX = "a final softmax"
 _LAYERS = {"conv2d", "linear", "matmul", "mean", "adaptive_avg_pool2d"}
 
 
@@ -35,6 +36,8 @@ class _Bridges(torch.overrides.TorchFunctionMode):
         if name in _LAYERS and not first.requires_grad and (source := self._source_of(first)) is not None:
             self.found["a step outside torch's gradients"] = None
             args = (first := straight_through(first, source), *args[1:])
+        if name in ("numpy", "__array__"):
+            return func(first.detach(), *args[1:], **(kwargs or {}))
         is_rounding = name.removesuffix("_") in _ROUNDINGS
         if first.requires_grad and (is_rounding or name in _FLOOR_DIVISIONS):
             self.found["rounding"] = None
@@ -69,15 +72,13 @@ class Unmasked(nn.Module):
         self.body = body
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.bridged(images)[0]
+        outputs = self.bridged(images)[0]
+        return outputs if images.requires_grad else outputs.detach()
 
+    @torch.enable_grad()
     def bridged(self, images: Tensor) -> tuple[Tensor, list[str]]:
-        with (
-            torch.enable_grad(),
-            _Bridges(
-                images := images if images.requires_grad else images.detach().requires_grad_()
-            ) as bridges,
-        ):
+        images = images if images.requires_grad else images.detach().requires_grad_().clone()
+        with _Bridges(images) as bridges:
             outputs = self.body(images)
         before, after = bridges.squashed or (None, None)
         if (
@@ -86,17 +87,23 @@ class Unmasked(nn.Module):
             and after.data_ptr() == outputs.data_ptr()
             and before.numel() == outputs.numel()
         ):
-            return before.reshape(outputs.shape), [*bridges.found, "a final softmax"]
+            return before.reshape(outputs.shape), [*bridges.found, _SOFTMAX]
         return outputs, list(bridges.found)
 
 
 def differentiable(victim: Victim) -> tuple[Classifier, list[str]]:
-    """The model to take gradients of, and what had to be bridged. It raises if that cannot be had."""
+    """The model to take gradients of, and what had to be bridged."""
     model, photos = with_gradients(victim.model, victim.predict.network.photos), victim.predict.network.photos
-    require(
-        model.gives_gradients and victim.predict.classes,
-        f"{model.name} gives answers alone, so its weights cannot be attacked.",
-    )
+    if not (model.gives_gradients and victim.predict.classes):
+        raise NoGradientError(f"{model.name} gives answers alone, so its weights cannot be attacked.")
     unmasked = Unmasked(model.body)
-    bridged = unmasked.bridged(model.preprocess(photos))[1]
-    return (model.variant(network=unmasked).to(photos.device) if bridged else model), bridged
+    try:
+        bridged = unmasked.bridged(model.preprocess(photos))[1]
+    except Exception as error:
+        raise_resource_error(error)
+        raise NoGradientError(
+            f"{model.name} fails when its gradient is asked for ({first_line(error)})."
+        ) from error
+    is_squashed = victim.predict.network.profile.gives_probabilities and _SOFTMAX not in bridged
+    scores = "probabilities" if is_squashed else "logits"
+    return (model.variant(network=unmasked, scores=scores).to(photos.device) if bridged else model), bridged

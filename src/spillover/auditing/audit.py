@@ -21,7 +21,7 @@ from spillover.data.images import save_image
 from spillover.data.sources import shown_as
 from spillover.jobs.attempt import Attempt
 from spillover.jobs.job import started
-from spillover.jobs.run import samples_of, versions
+from spillover.jobs.run import given_speed, samples_of, versions
 from spillover.methods.description import describe
 from spillover.reporting.for_ci import write_for_ci
 from spillover.reporting.page import write_page
@@ -71,6 +71,7 @@ def audit(data: Data, model: ModelLike, *, out: str | Path, options: AuditOption
         record = _record(inputs, checked, trials, request) | {"notes": maker.notes}
         named = {"data": data, "fit": options.fit, "classes": options.classes}
         record["given"] = {name: None if each is None else shown_as(each) for name, each in named.items()}
+        record["given"] |= given_speed(options)
         folder.matching_record({"outline": record["outline"]}, may_change=("trials", "recipes"))
         items, labels = checked.dataset.items, checked.labels.tolist()
         samples = samples_of(items, labels, checked.classes * options.targeted, options.seed, picture_key)
@@ -206,6 +207,7 @@ def _record(
             "preprocessing": checked.preprocessing,
         },
         "trials": [short_hash(trial.identity) for trial in trials],
+        "validators": [each for trial in trials for each in trial.validators],
         "seed": request["seed"],
         "surrogates": [each.describe(inputs.framing.shape, inputs.job.device) for each in surrogates],
         "data": {**checked.dataset.describe(inputs.framing), "spare": len(checked.spare)},

@@ -22,7 +22,6 @@ from spillover.core.errors import Problems, require
 from spillover.core.options import AuditOptions, Data, ModelLike
 from spillover.data.dataset import Dataset, Item
 from spillover.data.images import Framing
-from spillover.data.sources import open_dataset
 from spillover.defenses.stages import Defense, chained
 from spillover.engine.victim import Victim
 from spillover.jobs.inputs import framing_for, opened, predictions
@@ -61,21 +60,18 @@ def audit_inputs(
     settings, names, problems = Settings(options), read_class_names(options.classes), Problems()
     reading = replace(options, limit=None)
 
-    def ordered(source: Data) -> Dataset:
-        whole = open_dataset(source, reading)
-        if is_quick:
-            by_name = stratified({item.source: item for item in whole.items}, options.seed)
-            whole = replace(whole, items=by_name[: 3 * settings.limit])
-        return in_fair_order(whole, options.seed, job.progress)
+    def few(whole: Dataset) -> Dataset:
+        by_name = stratified({item.source: item for item in whole.items}, options.seed)
+        return replace(whole, items=by_name[: 3 * settings.limit])
 
-    def drawn(whole: Dataset, count: int) -> Dataset:
-        return opened(job, whole, replace(options, limit=count), problems)
+    def ordered(source: Data) -> Dataset:
+        whole = opened(job, source, reading, problems, few if is_quick else lambda whole: whole)
+        return in_fair_order(whole, options.seed, job.progress)
 
     with problems:
         defense = chained(options.defense)
     with problems:
-        whole = ordered(data)
-        first = drawn(whole, settings.limit)
+        whole, fit = ordered(data), None if options.fit is None else ordered(options.fit)
     job.progress.start("Loading models")
     with problems:
         victim = load_model(model).variant(class_names=names) if names else load_model(model)
@@ -85,13 +81,12 @@ def audit_inputs(
         )
     problems.raise_any()
     victim.forget()
-    victim.offer_names(first.class_order)
-    framing = framing_for(victim, options, job.device, [item.path for item in first.items])
-    settings, fit = Settings(options, max(framing.size) <= SMALL_SIDE), None
-    with problems:
-        fit = None if options.fit is None else drawn(ordered(options.fit), settings.effort.spare)
-    sample = drawn(whole, settings.limit + (0 if fit else settings.effort.spare))
-    problems.raise_any()
+    victim.offer_names(whole.class_order)
+    framing = framing_for(victim, options, job.device, [item.path for item in whole.items])
+    settings = Settings(options, max(framing.size) <= SMALL_SIDE)
+    spare = settings.effort.spare
+    sample = replace(whole, items=whole.items[: settings.limit + (0 if fit else spare)])
+    fit = fit and replace(fit, items=fit.items[:spare])
     return AuditInputs(job, settings, victim, defense, names, framing, sample, fit, own, named)
 
 
@@ -120,7 +115,7 @@ def check_model(inputs: AuditInputs, backbones: Sequence[Classifier]) -> Checked
     options, first = inputs.settings.options, framing.read_all([item.path for item in sample.items[:16]])
     passed = [] if options.random else [checks.check_repeatable(predict, first)]
     classes = classes_of(predict, sample, framing)
-    dataset, names = labelled(sample, classes), classes.shown(sample)
+    dataset, names = labelled(sample, classes), classes.shown(sample.class_order)
     items, count, adopted = dataset.items, inputs.settings.limit, None
     if dataset.labels_from:
         model, adopted, finding = checks.settle_preprocessing(model, predictor_of, items, framing)

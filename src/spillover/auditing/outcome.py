@@ -49,11 +49,7 @@ def save_worst_cases(sweep: Sweep, audit: Audit, victim: VictimKey) -> None:
         source = shown[row].file if row in shown else sample.clean
         shutil.copyfile(folder.path / source, folder.path / sample.adversarial)
     folder.write_audit(audit)
-    summary = folder.new_summary(
-        sum(case.gradients for case in sweep.cases) / len(samples),
-        sum(case.seconds for case in sweep.cases) / len(samples),
-        audit["warnings"],
-    )
+    summary = folder.new_summary([case.spent for case in sweep.cases], len(samples), audit["warnings"])
     folder.add_victim(
         summary,
         victim,
@@ -107,8 +103,8 @@ def _of_trial(sweep: Sweep, number: int) -> TrialResult:
         "accuracy": trial.accuracy,
         "recipes": list(trial.recipes),
         "fooled": [len({case.row for case in sweep.hits(eps) if case.trial == number}) for eps in budgets],
-        "gradients": round(sum(case.gradients for case in cases)),
-        "queries": round(sum(case.queries for case in cases)),
+        "gradients": round(sum(case.spent.gradients for case in cases)),
+        "queries": round(sum(case.spent.queries for case in cases)),
     }
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from spillover.core.errors import SpilloverError, raise_resource_error, require, some
+from spillover.core.errors import require, some
 from spillover.core.progress import Progress
 from spillover.data.dataset import Dataset, Item
 from spillover.data.images import open_picture
@@ -15,12 +15,7 @@ _READ_AT_ONCE, _READERS = 64, 4
 
 
 def picture_key(item: Item) -> str:
-    """A file that cannot be read has its name, and is reported if it is drawn."""
-    try:
-        picture = open_picture(item.path).convert("RGB")
-    except SpilloverError as error:
-        raise_resource_error(error)
-        return item.source
+    picture = open_picture(item.path).convert("RGB")
     return hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from spillover.core.class_names import Classes
 from spillover.core.errors import SpilloverError, require, some
 from spillover.core.files import MAX_BYTES, require_exists
 from spillover.core.imagenet import IMAGENET_CLASSES
 from spillover.core.keywords import spelled
 from spillover.core.statistics import skill
-from spillover.data.class_names import Classes, resolve
+from spillover.data.class_names import resolve
 from spillover.data.dataset import Dataset, Item
 from spillover.data.images import Framing
 from spillover.engine.predictor import Predictor

@@ -19,6 +19,7 @@ from spillover.core.statistics import skill
 from spillover.data.pipeline import in_batches, read_ahead
 from spillover.engine.predictor import Predictor
 from spillover.jobs.inputs import predictions
+from spillover.models.class_order import in_order_of
 from spillover.models.classifier import Classifier
 from spillover.models.fitted import (
     SMALL_NETWORKS,
@@ -57,6 +58,7 @@ class SurrogateMaker:
         self.device, self.progress = inputs.job.device, inputs.job.progress
         self.audited, self.labels, self.spare = checked.dataset.items, checked.labels, checked.spare
         self.classes, self.folder, self.lack = checked.classes, folder, ""
+        self.class_names = checked.class_names
         self.notes: list[str] = []
         self._unsaved: dict[Path, dict[str, np.ndarray]] = {}
         self._like = torch.empty(0, *self.framing.shape, device=self.device)
@@ -86,6 +88,7 @@ class SurrogateMaker:
         return fitted
 
     def _own(self, model: Classifier) -> tuple[Classifier, float | None]:
+        model = in_order_of(self.class_names, model)
         classes = model.require_surrogate(self._like).classes
         require(
             classes >= self.classes, f"{model.name} has {classes} classes, but the model has {self.classes}."

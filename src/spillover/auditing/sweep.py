@@ -9,7 +9,7 @@ from spillover.auditing.checked import AuditInputs, CheckedModel
 from spillover.auditing.trials import Trial
 from spillover.core.files import short_hash
 from spillover.jobs.attempt import Attempt
-from spillover.store.ledger import Ledger
+from spillover.store.ledger import Ledger, Spent
 from spillover.store.records import Sample
 from spillover.store.run_folder import ATTEMPTS, RunFolder
 
@@ -22,9 +22,7 @@ class Case(NamedTuple):
     row: int
     answer: int
     file: str
-    gradients: float
-    queries: float
-    seconds: float
+    spent: Spent
 
 
 @dataclass
@@ -106,6 +104,6 @@ class Sweep:
             attempt.answers(f"Scoring: {task}", victim, left, answers)
         known, spent = answers.read(), costs.read()
         for row, file in files.items():
-            self.cases.append(Case(eps, number, row, int(known[row][0]), file, *spent.get(row, (0, 0, 0))))
+            self.cases.append(Case(eps, number, row, int(known[row][0]), file, Spent(*spent.get(row, ()))))
             if not is_kept(row):
                 (folder.path / file).unlink(missing_ok=True)

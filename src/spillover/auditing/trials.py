@@ -1,8 +1,9 @@
 """An audit's trials: one attacker each, from the weakest access to the strongest."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import Any
 
 from spillover.attackers.access import allowed_queries, query_attacker
 from spillover.attackers.white_box import WhiteBox
@@ -16,7 +17,7 @@ from spillover.engine.crafter import Crafter, adapted
 from spillover.jobs.run import versions
 from spillover.methods.description import describe
 from spillover.models.classifier import Classifier
-from spillover.store.records import Caution
+from spillover.store.records import Caution, ModelEntry
 
 LABEL_FREE = "auto+fda"
 _MOST_GUIDES = 4
@@ -39,6 +40,7 @@ class Trial:
     recipes: Sequence[str] = ()
     recipe_hash: str = ""
     warnings: Sequence[Caution] = ()
+    validators: Sequence[ModelEntry] = ()
 
 
 def transfer_trials(inputs: AuditInputs, checked: CheckedModel, found: Sequence[Candidate]) -> list[Trial]:
@@ -75,7 +77,15 @@ def _transfer(
 
     identity = described, [each.describe(shape, device)["identity"] for each in models]
     trial = Trial(f"{attack.name} on {on}", "transfer", attack.name, identity, attacker, models, accuracy)
-    return replace(trial, recipes=recipes, recipe_hash=described if recipes else "", warnings=warnings)
+    refinements = (getattr(each, "refinement", each) for each in attack.refinements)
+    validators: Any = [asdict(model) for each in refinements for model in getattr(each, "validators", ())]
+    return replace(
+        trial,
+        validators=validators,
+        recipes=recipes,
+        recipe_hash=described if recipes else "",
+        warnings=warnings,
+    )
 
 
 def query_trial(

@@ -2,7 +2,9 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -85,7 +87,11 @@ def _size(text: str) -> int | tuple[int, ...]:
 
 
 def watched(function: Callable[..., Result], *arguments: object, **options: object) -> Result:
-    """Call a library function under a progress bar, and as one of torchrun's processes if it can be."""
-    team = {"distributed": IS_DISTRIBUTED} if "distributed" in inspect.signature(function).parameters else {}
-    with progress() as listener:
-        return function(*arguments, **options, **team, progress=listener)
+    """Call a library function, with a progress bar and torchrun's processes where it takes those.
+
+    Whatever a user's model prints goes to stderr, so that stdout holds the result alone.
+    """
+    known = inspect.signature(function).parameters
+    with progress() as listener, redirect_stdout(sys.stderr):
+        offered = {"progress": listener, "distributed": IS_DISTRIBUTED}
+        return function(*arguments, **options, **{name: offered[name] for name in offered.keys() & known})

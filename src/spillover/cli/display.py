@@ -57,6 +57,7 @@ def progress() -> Iterator[Progress]:
         bars.TextColumn("{task.fields[detail]}", markup=False),
         console=errors,
         transient=True,
+        redirect_stdout=False,
         refresh_per_second=2,
         speed_estimate_period=300,
         disable=_IS_SILENT or not errors.is_terminal,

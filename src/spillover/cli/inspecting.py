@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import spillover
-from spillover.cli.commands import Surrogate, command
+from spillover.cli.commands import Surrogate, command, watched
 from spillover.cli.display import print_table, say, show_options
 from spillover.core.options import ExplainOptions, SizeOptions
 
@@ -21,14 +21,14 @@ def explain(
     **options: Any,
 ) -> None:
     """Draw what a surrogate's gradient looks at, with and without a searched path."""
-    spillover.explain(image, surrogate, path, out=out, **options)
+    watched(spillover.explain, image, surrogate, path, out=out, **options)
     say(f"Figure: {out}")
 
 
 @command()
 def methods(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False) -> None:
     """List the methods that an attack spec can name."""
-    listed = spillover.list_methods()
+    listed = watched(spillover.list_methods)
     if as_json:
         say(json.dumps(listed, indent=1))
         return
@@ -52,7 +52,7 @@ def sites(
     **options: Any,
 ) -> None:
     """Count the places in a model where a method can act."""
-    found = spillover.sites(model, **options)
+    found = watched(spillover.sites, model, **options)
     if every:
         rows = [(site.name, site.module, "x".join(map(str, site.shape))) for site in found.sites]
         print_table(("Site", "Module", "Shape for one image"), rows)

@@ -25,6 +25,10 @@ class BrokenGradientError(SpilloverError):
     """An attack that could not move an image, which would otherwise pass for a robust victim."""
 
 
+class NoGradientError(SpilloverError):
+    """A model whose weights cannot be attacked."""
+
+
 class ResourceError(SpilloverError):
     """A failure that says nothing about a model, so nothing may fall back on account of it."""
 

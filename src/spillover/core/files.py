@@ -5,7 +5,7 @@ import glob
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -64,6 +64,15 @@ def require_writable(path: Path) -> None:
     require(
         folder.is_dir() and os.access(folder, os.W_OK),
         f"Cannot write {path}: {folder} is not a writable folder.",
+    )
+
+
+def require_replaceable(path: Path, is_ours: Callable[[bytes], object]) -> None:
+    """`is_ours` tells from a file's content whether the same command wrote it."""
+    require_writable(path)
+    require(
+        not path.exists() or (path.stat().st_size <= MAX_BYTES and is_ours(path.read_bytes())),
+        f"{path} exists, and is not an earlier result of this command. Choose another name, or delete it.",
     )
 
 

@@ -21,6 +21,7 @@ Models = ModelLike | Sequence[ModelLike]
 Data = str | Path | Iterable[Any]
 # One side, or the height and the width.
 Size = int | tuple[int, int]
+MAX_SIDE = 4096
 DEFAULT_SURROGATE = "resnet50.a1_in1k"
 PUBLIC_SURROGATES = ("resnet18.a1_in1k", "deit_tiny_patch16_224.fb_in1k")
 

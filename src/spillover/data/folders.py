@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -24,11 +23,6 @@ _COMPANIONS = re.compile(
     r"|pt|pth|pt2|onnx|ckpt|safetensors)$|(^|/)(readme|licen[cs]e|makefile|dicomdir)$",
     re.IGNORECASE,
 )
-
-
-def composed(name: str) -> str:
-    """macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", name)
 
 
 def files_in(folder: Path) -> Iterator[tuple[str, Path]]:

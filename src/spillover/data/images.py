@@ -15,6 +15,7 @@ from torch import Tensor
 
 from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require, unknown
 from spillover.core.files import replacing
+from spillover.core.options import MAX_SIDE
 from spillover.data.decoding import as_viewed, decode, from_array
 from spillover.data.depth import Deep, Extent, Window
 from spillover.data.integrity import is_whole_png, jpeg_tables
@@ -25,7 +26,6 @@ SUFFIXES = (
     *(".heic", ".heif", ".hif", ".dcm", ".dicom"),
 )
 MAX_FILE_BYTES = 1_000_000_000
-MAX_SIDE = 4096
 _CROP_FRACTION = 0.875
 
 

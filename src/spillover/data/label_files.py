@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from spillover.core.class_names import composed
 from spillover.core.errors import Problems, SpilloverError, require
 from spillover.core.keywords import spelled
 from spillover.data.dataset import Dataset, Item
-from spillover.data.folders import composed, split_of
+from spillover.data.folders import split_of
 from spillover.data.tables import BOXES, Cells, Layout, Rows, read_table
 
 MAX_BYTES = 200_000_000

@@ -28,7 +28,12 @@ def checked_images(images: Tensor, what: str = "images") -> Tensor:
         f"{what} must lie in [0, 1], but span {low:.3g} to {high:.3g}. "
         "Pass them unnormalised, and give mean= and std= to load_model.",
     )
-    return images.detach().clamp(0, 1) if low < 0 or high > 1 else images.detach()
+    images = images.detach().clamp(0, 1) if low < 0 or high > 1 else images.detach()
+    if images.dtype.itemsize >= 4:
+        return images
+    # Half precision cannot hold an 8-bit level exactly, and the slip would cost a level of the budget.
+    levels = (255 * images.float()).round() / 255
+    return torch.where(levels.to(images.dtype) == images, levels, images.float())
 
 
 def checked_labels(labels: Labels, count: int, classes: int, what: str = "labels") -> Tensor:

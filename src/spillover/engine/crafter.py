@@ -24,6 +24,7 @@ from spillover.engine.network import Network
 from spillover.engine.plan import Plan, Workload, check_precision, choose_batch_size
 from spillover.engine.surrogate import Surrogate, prepare
 from spillover.models.classifier import Classifier, require_same_classes
+from spillover.models.tracing import seeded
 from spillover.store.records import Caution
 
 Value = TypeVar("Value")
@@ -92,7 +93,8 @@ class Crafter:
         self.attack, _, self.warnings = attack, *_ = adapted(attack, classifiers, shape, device)
         flops = sum(profile.flops for profile in profiles)
         self.batching = Batching(min(choose_batch_size(device, flops, options.batch_size), count))
-        passes = passes_per_member(attack, len(classifiers), shape[0]) * count
+        with seeded(0):
+            passes = passes_per_member(attack, len(classifiers), shape[0]) * count
         workloads = [Workload(device, passes, profile.flops) for profile in profiles]
         precision, compile = options.precision if passes else "fp32", options.compile
 
@@ -126,7 +128,9 @@ class Crafter:
         streams = Streams.for_images(clean, self.seed, self.device)
         clean = clean.to(self.device, self.dtype).contiguous(memory_format=torch.channels_last)
         pool = self.surrogates[0].network.pool
-        outcome = attack_batch(self.attack, self.surrogates, clean, labels.to(self.device), streams, pool)
+        # A user's part may draw from torch's own generator.
+        with seeded(int(streams.of_rows([0]).fork().host[0].integers(2**62))):
+            outcome = attack_batch(self.attack, self.surrogates, clean, labels.to(self.device), streams, pool)
         _refuse(outcome.broken[:count], names, "The surrogate's gradient was NaN, infinite or all zero for")
         adversarial = self.attack.budget.to_grid(outcome.adversarial, clean)[:count]
         unchanged = (to_levels(adversarial) == to_levels(clean[:count])).flatten(1).all(1)

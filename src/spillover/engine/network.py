@@ -18,6 +18,7 @@ from spillover.graph.cuda import Forward
 from spillover.graph.rewrite import rewrite
 from spillover.graph.sites import find_sites
 from spillover.models.classifier import Classifier
+from spillover.models.outputs import to_scores
 
 
 class Network:
@@ -84,9 +85,15 @@ class Network:
         self, forward: Forward, images: Tensor, dtype: torch.dtype, states: Sequence[State] = ()
     ) -> tuple[Tensor, list[Tensor | None]]:
         """Run one of this network's faster forms, between its own preprocessing and its own logits."""
-        inputs = self.classifier.preprocess(images).to(dtype, memory_format=torch.channels_last)
-        outputs, carried = forward(inputs, states)
+        outputs, carried = forward(self._inputs(images, dtype), states)
         return self.classifier.to_logits(outputs.to(self.dtype), self.profile), carried
+
+    def scores(self, forward: Forward, images: Tensor) -> Tensor:
+        """As `logits`, but with any background class, which is an answer too."""
+        return to_scores(forward(self._inputs(images, self.dtype), ())[0].to(self.dtype), self.profile)
+
+    def _inputs(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.classifier.preprocess(images).to(dtype, memory_format=torch.channels_last)
 
     def uncaptured(self, dtype: torch.dtype) -> Forward:
         """The module itself. It takes channels-last memory, which is faster, unless it calls `view` on it."""
@@ -97,7 +104,10 @@ class Network:
         def forward(images: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, list[Tensor | None]]:
             nonlocal layout
             try:
-                return body(images.contiguous(memory_format=layout)), []
+                # On one image in this layout, torch's batch norm can give a wrong gradient.
+                is_alone = len(images) == 1 and images.requires_grad and layout == torch.contiguous_format
+                inputs = images.repeat(2, 1, 1, 1) if is_alone else images
+                return body(inputs.contiguous(memory_format=layout))[: len(images)], []
             except RuntimeError as error:
                 if layout == torch.contiguous_format or is_out_of_memory(error):
                     raise

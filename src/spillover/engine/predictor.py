@@ -68,7 +68,7 @@ class Predictor:
     def _batch(self, images: Tensor, defend: Defend | None = None) -> Tensor:
         network = self.network
         images = images.to(network.device, network.dtype)
-        logits, _ = network.logits(self._forward, defend(images) if defend else images, network.dtype)
+        logits = network.scores(self._forward, defend(images) if defend else images)
         require(
             not logits.isnan().any(), f"{network.classifier.name} gave NaN outputs, so it cannot be scored."
         )

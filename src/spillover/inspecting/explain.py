@@ -12,7 +12,7 @@ from numpy.polynomial.legendre import leggauss
 from torch import Tensor
 
 from spillover.core.errors import require
-from spillover.core.files import replacing, require_exists, require_writable
+from spillover.core.files import replacing, require_exists, require_replaceable
 from spillover.core.keywords import with_keywords
 from spillover.core.options import CraftOptions, ExplainOptions, ModelLike
 from spillover.core.rules import Refinement
@@ -30,6 +30,7 @@ from spillover.parts.path import BackwardPath
 from spillover.parts.path_rules import RULES, knobs
 
 _POINTS, _BATCH = 32, 4
+_MAKER = "spillover explain"
 
 
 @with_keywords
@@ -61,7 +62,7 @@ def explain(
     require(
         not (file.exists() and file.samefile(source)), f"{file} is the image itself. Choose another file."
     )
-    require_writable(file)
+    require_replaceable(file, lambda content: _MAKER.encode() in content)
     searched = BackwardPath.load(path) if isinstance(path, str | Path) else path
     forms: dict[str, Sequence[Refinement]] = {"Plain surrogate": ()}
     forms |= {"Searched path": (searched,)} if searched else {}
@@ -87,7 +88,7 @@ def explain(
     if searched:
         _plot_weights(axes["weights"], searched, network.sites)
     with replacing(file) as scratch:
-        figure.savefig(scratch, format="png", dpi=110)
+        figure.savefig(scratch, format="png", dpi=110, metadata={"Software": _MAKER})
     return attributions
 
 

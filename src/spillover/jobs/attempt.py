@@ -1,10 +1,12 @@
 """An attempt: one attacker on some images, saved and scored. It goes on from wherever it was stopped."""
 
+import hashlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ from spillover.data.images import Framing, Stored, save_image
 from spillover.data.pipeline import in_batches, io_workers, read_ahead, write_behind
 from spillover.engine.victim import Victim
 from spillover.jobs.job import Job
-from spillover.store.ledger import Ledger
+from spillover.store.ledger import Ledger, Spent
 from spillover.store.records import Sample
 from spillover.store.run_folder import RunFolder
 
@@ -45,7 +47,7 @@ class Attempt:
         costs: Ledger,
         at_least_once: bool = False,
     ) -> None:
-        """Make the missing images from `sources`. `costs` gets each one's gradients, queries and seconds."""
+        """Make the missing images from `sources`. `costs` gets what was `Spent` on each."""
         job, team = self.job, self.job.team
         # Whole batches are redone, so that rounding is as in an unbroken run with any number of processes.
         batches = in_batches(list(self.samples), team.of_leader(attacker.batch_size))
@@ -55,8 +57,11 @@ class Attempt:
         mine, workers = team.share(missing), io_workers(job.device)
         images = read_ahead(lambda rows: self.framing.read_all([sources[row] for row in rows]), mine, workers)
 
-        def save(rows: Sequence[int], spent: list[list[float]], clean: Tensor, adversarial: Tensor) -> None:
-            costs.write(rows, spent)
+        def save(
+            rows: Sequence[int], counts: Tensor, seconds: float, clean: Tensor, adversarial: Tensor
+        ) -> None:
+            pairs = zip(counts.tolist(), clean.numpy(), adversarial.numpy(), strict=True)
+            costs.write(rows, [_spent(count, seconds, before, after) for count, before, after in pairs])
             for row, before, after in zip(rows, clean, adversarial, strict=True):
                 if not self.folder.has_image(self.samples[row].clean):
                     save_image(before, self.folder.path / self.samples[row].clean)
@@ -68,8 +73,7 @@ class Attempt:
                 goal = Goal(torch.tensor([each.goal.classes for each in batch]), batch[0].goal.targeted)
                 adversarial, *counts = attacker(clean, goal, [each.source for each in batch])
                 seconds = (time.perf_counter() - start) / len(rows) / team.size
-                spent = [[*each, seconds] for each in torch.stack(counts, 1).tolist()]
-                submit(save, rows, spent, to_levels(clean), to_levels(adversarial))
+                submit(save, rows, torch.stack(counts, 1), seconds, to_levels(clean), to_levels(adversarial))
                 job.progress.advance(len(rows) * team.size)
         team.wait()
 
@@ -105,3 +109,10 @@ class Attempt:
 
     def _read(self, name_of: Callable[..., str], keys: Sequence[object]) -> Tensor:
         return self.framing.read_all([self.folder.path / name_of(key) for key in keys])
+
+
+def _spent(counts: Sequence[int], seconds: float, clean: np.ndarray, adversarial: np.ndarray) -> Spent:
+    change = np.abs(adversarial.astype(np.int32) - clean)
+    linf, l2 = int(change.max()) / 255, float(np.sqrt(np.square(change).sum(dtype=np.int64))) / 255
+    picture = int.from_bytes(hashlib.sha256(clean.tobytes()).digest()[:6])
+    return Spent(counts[0], counts[1], seconds, linf, l2, picture)

@@ -25,6 +25,7 @@ from spillover.defenses.stages import Defenses, chained
 from spillover.engine.victim import Victim
 from spillover.jobs.job import Job, started
 from spillover.methods.compose import budget_of
+from spillover.models.class_order import in_order_of
 from spillover.models.classifier import Classifier
 from spillover.models.loaders import as_list, load_model
 from spillover.parts.auto import SMALL_SIDE
@@ -64,7 +65,9 @@ def attack_directly(
     with started(options, images) as job:
         victim, probes = _victim(job, load_model(model), images.shape[1:], defense, options)
         goal, clean = checked_goal(labels, targets, len(images), victim.predict.classes), images.cpu().clone()
-        white_box, _ = white_box_for(victim, images.shape[1:], options)
+        white_box, reason = white_box_for(victim, images.shape[1:], options)
+        if reason and not victim.model.is_opaque:
+            warnings.warn(f"{reason} It was attacked by queries.", WeakerAttackWarning, stacklevel=3)
         names, charged = [f"image {index}" for index in range(len(images))], 0
         attacker: Attacker
         if white_box:
@@ -80,7 +83,7 @@ def attack_directly(
             # Finding out what the model answers with takes a query or so, which the images share.
             charged = min(-(-probes // len(images)), allowed := allowed_queries(victim, options))
             guides, left = (
-                [load_model(each) for each in as_list(named)],
+                [in_order_of(victim.model.class_names, load_model(each)) for each in as_list(named)],
                 replace(options, queries=allowed - charged),
             )
             attacker = query_attacker(victim, guides, clean.shape, budget, goal.targeted, left)

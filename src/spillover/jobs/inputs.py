@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spillover.core.errors import Problems, SpilloverError, raise_resource_error
+from spillover.core.class_names import Classes
+from spillover.core.errors import Problems, SpilloverError
 from spillover.core.keywords import spelled
 from spillover.core.options import Data, DataOptions, FramingOptions, Models
-from spillover.data.class_names import Classes, resolve
+from spillover.data.class_names import resolve
 from spillover.data.dataset import Dataset, Item
 from spillover.data.images import Framing, Stored, open_picture
 from spillover.data.pipeline import in_batches, read_ahead
@@ -18,7 +19,8 @@ from spillover.data.sources import open_dataset
 from spillover.engine.predictor import Predictor
 from spillover.jobs.job import Job
 from spillover.jobs.label_checks import check_labels
-from spillover.models.classifier import Classifier, require_same_classes
+from spillover.models.class_order import in_order_of
+from spillover.models.classifier import CannotRunError, Classifier, require_same_classes
 from spillover.models.loaders import as_list, load_model
 
 DEFAULT_SIZE = (224, 224)
@@ -43,8 +45,7 @@ def framing_for(
         try:
             classifier.profile(torch.empty(0, *Framing(sides, 3, options.resize).shape, device=device))
             return Framing(sides, classifier.channels or 3, options.resize)
-        except SpilloverError as error:
-            raise_resource_error(error)
+        except CannotRunError as error:
             failure = f"{error} Give its size with {spelled('size')}." if is_guess else str(error)
     raise SpilloverError(failure)
 
@@ -106,7 +107,7 @@ def checked_inputs(
     job.progress.start("Checking models")
     for index, model in enumerate([*as_list(kept), *as_list(others)]):
         with problems:
-            classifier = load_model(model)
+            classifier = in_order_of(inputs.class_names if inputs else None, load_model(model))
             if index < len(as_list(kept)):
                 models.append(classifier)
             if index == 0 and dataset:
@@ -115,9 +116,10 @@ def checked_inputs(
                     torch.empty(0, *framing.shape, device=job.device)
                 ).classes
                 named = Classes(classifier.name, classes, classifier.class_names)
-                inputs = Inputs(resolve(dataset, named), framing, classes, named.shown(dataset), models)
+                inputs = Inputs(
+                    resolve(dataset, named), framing, classes, named.shown(dataset.class_order), models
+                )
             if inputs:
-                classifier.offer_names(inputs.class_names)
                 predict = Predictor(classifier, inputs.framing.shape, 0, job.device)
                 require_same_classes(classifier.name, predict.classes, inputs.classes)
                 # Labels that the surrogate refuses would be refused again by every other model.

@@ -1,6 +1,6 @@
 """From images to a run folder: craft, then score."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from spillover.core.attack import Attack
 from spillover.core.errors import Problems, require, some
 from spillover.core.keywords import with_keywords
-from spillover.core.options import DEFAULT_SURROGATE, Data, Models, ProgressOptions, RunOptions
+from spillover.core.options import DEFAULT_SURROGATE, CraftOptions, Data, Models, ProgressOptions, RunOptions
 from spillover.data.dataset import Item
 from spillover.data.images import PHOTOS
 from spillover.data.sources import shown_as
@@ -24,6 +24,7 @@ from spillover.jobs.scoring import Scorer, load_defenses
 from spillover.methods.compose import as_attack
 from spillover.methods.description import describe
 from spillover.models.loaders import as_list
+from spillover.store.ledger import Spent
 from spillover.store.records import Choices, PlanEntry, RunRecord, RunSettings, Sample, Summary
 from spillover.store.resume import differences
 from spillover.store.run_folder import RunFolder, numbered_sample
@@ -123,7 +124,7 @@ def _craft(
     with folder.locked(team.leads):
         if team.leads:
             record: RunRecord = {**settings, **_choices(crafter), "classes": inputs.classes}
-            record |= {"class_names": inputs.class_names, "given": {"data": given}}
+            record |= {"class_names": inputs.class_names, "given": {"data": given, **given_speed(options)}}
             _record(folder, record | {"notes": notes + record["notes"]}, folder.matching_record(settings))
             folder.write_samples(samples)
         costs, sources = folder.ledger("costs"), [item.path for item in items]
@@ -132,10 +133,31 @@ def _craft(
             f"Crafting {attack.name}", crafter, sources, costs, at_least_once=True
         )
         if team.leads and not is_finished:
-            gradients, _, seconds = np.mean(list(costs.read().values()), 0).tolist()
-            folder.write_summary(folder.new_summary(gradients, seconds, warnings))
+            spent = {row: Spent(*values) for row, values in sorted(costs.read().items())}
+            summary = folder.new_summary([*spent.values()], len(spent), warnings)
+            summary["repeats"], summary["conflicts"] = _copies(samples, spent)
+            folder.write_summary(summary)
         if team.leads:
             costs.remove()
+
+
+def _copies(samples: Sequence[Sample], spent: Mapping[int, Spent]) -> tuple[list[int], list[list[int]]]:
+    """Copies of a picture are no new evidence, and would narrow the interval."""
+    firsts: dict[object, int] = {}
+    repeats, conflicts = [], []
+    for row, each in spent.items():
+        first = firsts.setdefault(each.picture, row)
+        if firsts.setdefault((each.picture, samples[row].label, samples[row].target), row) != row:
+            repeats.append(row)
+        elif samples[first].label != samples[row].label:
+            conflicts.append([first, row])
+    return repeats, conflicts
+
+
+def given_speed(options: CraftOptions) -> dict[str, str | None]:
+    """These change the rounding, so the command that repeats a job needs them."""
+    names = ("batch_size", "compile", "device")
+    return {name: str(value) for name in names if (value := getattr(options, name)) not in (None, "auto")}
 
 
 def versions() -> dict[str, str]:
@@ -172,7 +194,7 @@ def samples_of(
     seed: int,
     key: Callable[[Item], str] = lambda item: item.source,
 ) -> list[Sample]:
-    """With targets among this many `classes`, or with none for 0. Random ones follow from an image's `key`."""
+    """With targets among this many `classes`, or none for 0. Random ones follow from an image's `key`."""
     samples = []
     for index, (item, label) in enumerate(zip(items, labels, strict=True)):
         target = item.target if classes and isinstance(item.target, int) else None

@@ -17,8 +17,10 @@ from spillover.defenses.stages import Defense, Defenses
 from spillover.engine.victim import Victim
 from spillover.jobs.attempt import Attempt
 from spillover.jobs.job import Job, started
+from spillover.models.class_order import in_order_of
 from spillover.models.classifier import Classifier, require_same_classes
 from spillover.models.loaders import as_list, load_model
+from spillover.reporting.findings import victim_name
 from spillover.reporting.page import write_page
 from spillover.store.records import Summary, VictimKey
 from spillover.store.results import Results
@@ -57,7 +59,7 @@ def score_run(
         with problems:
             classifier = load_model(model)
             if record:
-                classifier.offer_names(record.get("class_names"))
+                classifier = in_order_of(record.get("class_names"), classifier)
                 profile = classifier.profile(torch.empty(0, *record["data"]["shape"], device=job.device))
                 require_same_classes(classifier.name, profile.classes, record["classes"])
             del classifier
@@ -97,7 +99,7 @@ class Scorer:
                 self.job.progress.start("Loading a victim")
                 if isinstance(victim, str | Path):
                     gc.collect()  # Graphs are cyclic, so this is what frees the model before.
-                self._score(load_model(victim), defenses)
+                self._score(in_order_of(self.record.get("class_names"), load_model(victim)), defenses)
         finally:
             if self.job.team.leads:
                 write_page([Results.open(self.folder.path)], self.folder.report)
@@ -105,7 +107,6 @@ class Scorer:
         return self.summary
 
     def _score(self, model: Classifier, defenses: Sequence[Defense]) -> None:
-        model.offer_names(self.record.get("class_names"))
         job, shape, count = self.job, self.attempt.framing.shape, len(self.before.samples)
         predictor, described = (
             cache(partial(job.predictor, model, shape, 2 * count)),
@@ -125,11 +126,22 @@ class Scorer:
                 task = f"Scoring {model.name}" + (f" behind {name}" if name else "")
                 victim = Victim(predictor(), defense, self.record["seed"])
                 answers = list(self.attempt.answers(task, victim, self.files, saved).values())
+                self._refuse_a_constant(key, answers)
                 if job.team.leads:
                     self.summary = self.folder.add_victim(self.summary, key, answers[:count], answers[count:])
                 self.summary = job.team.of_leader(self.summary)
             if job.team.leads:
                 saved.remove()
+
+    def _refuse_a_constant(self, victim: VictimKey, answers: Sequence[int]) -> None:
+        """With one right answer at most, or without true labels, the report's note on it is enough."""
+        labels = [sample.label for sample in self.before.samples]
+        is_constant = len(set(answers)) == 1 and 1 < labels.count(answers[0]) < len(labels)
+        require(
+            not (is_constant and self.record["data"]["labels_from"]),
+            f"{victim_name(victim)} gives every image the same class, so it would look robust. Check its "
+            "weights and preprocessing.",
+        )
 
     def _is_scored(self, victim: VictimKey) -> bool:
         namesakes = [entry for entry in self.summary["victims"] if entry["name"] == victim["name"]]

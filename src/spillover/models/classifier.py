@@ -67,7 +67,7 @@ class Classifier(nn.Module):
     """Made by `spillover.load_model`. `size` is None where the network takes images as they come.
 
     `states_input` is false where nothing says how the network wants its pixels, so that [0, 1] is a guess.
-    `scores` is what the user says that its outputs are.
+    `scores` is what the user says that its outputs are. `order` holds its number for each of a job's classes.
     """
 
     mean: Tensor
@@ -87,6 +87,7 @@ class Classifier(nn.Module):
         bgr: bool = False,
         states_input: bool = True,
         scores: str | None = None,
+        order: tuple[int, ...] | None = None,
     ) -> None:
         super().__init__()
         require((mean is None) == (std is None), "Give both mean and std, or neither.")
@@ -96,7 +97,7 @@ class Classifier(nn.Module):
         self.name, self.weights, self.channels = name, weights, channels
         names = getattr(network, "class_names", None) if class_names is None else class_names
         self.class_names = None if names is None else [str(name) for name in names]
-        self.bgr, self.states_input, self.scores = bgr, states_input, scores
+        self.bgr, self.states_input, self.scores, self.order = bgr, states_input, scores, order
         self.offer_names(self.class_names)
         self.size = checked_size(size, name)
         for key, values, default in (("mean", mean, 0), ("std", std, 1)):
@@ -137,6 +138,7 @@ class Classifier(nn.Module):
             "bgr",
             "states_input",
             "scores",
+            "order",
         )
         settings = {key: getattr(self, key) for key in keys} | (
             preprocessing._asdict() if preprocessing else {}
@@ -163,8 +165,6 @@ class Classifier(nn.Module):
         """One logit for each class. A background class is left out: to judge answers, use `to_scores`."""
         scores = to_scores(outputs, profile)
         return scores[:, :-1] if profile.has_background else scores
-
-    to_scores = staticmethod(to_scores)
 
     def profile(self, like: Tensor) -> Profile:
         """Try the network on images shaped like these, and learn its channels if it cannot take theirs."""
@@ -203,7 +203,9 @@ class Classifier(nn.Module):
         )
         background = has_background(width, self.class_names)
         classes = 0 if scores == "labels" else max(width - background, 2)
-        return Profile(classes, scores == "probabilities", flops, background, self.name if is_guess else None)
+        return Profile(
+            classes, scores == "probabilities", flops, background, self.name if is_guess else None, self.order
+        )
 
     @contextmanager
     def _naming_faults(self, shape: torch.Size) -> Iterator[None]:

@@ -18,6 +18,7 @@ from spillover.core.spec import MAX_LENGTH, Value, parse_options
 from spillover.core.spec_options import call_with_options
 from spillover.models.addresses import is_address, without_secrets
 from spillover.models.checkpoints import require_not_torchscript
+from spillover.models.class_order import in_order_of
 from spillover.models.classifier import Classifier
 from spillover.models.connection import Connection
 from spillover.models.exported import ExportedModel
@@ -114,7 +115,8 @@ def as_list(one_or_more: object) -> list[Any]:
 
 def load_models(models: Models) -> list[Classifier]:
     require(as_list(models), "Give at least one model.")
-    return [load_model(model) for model in as_list(models)]
+    first, *others = map(load_model, as_list(models))
+    return [first, *(in_order_of(first.class_names, each) for each in others)]
 
 
 def _load(spec: str, given: dict[str, Any], needs_head: bool) -> Classifier:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require
+from spillover.core.errors import NoGradientError, SpilloverError, first_line, raise_resource_error
+from spillover.core.keywords import spelled
 from spillover.models.classifier import Classifier
 from spillover.models.foreign import Foreign
 from spillover.models.onnx_file import OnnxModel
@@ -40,21 +41,20 @@ def with_gradients(model: Classifier, images: Tensor) -> Classifier:
     """Any other kind of model is returned as it is."""
     if not isinstance(model.foreign, OnnxModel):
         return model
-    require(
-        importlib.util.find_spec("onnx2pytorch"),
-        f"The weights of {model.name} need the onnx2pytorch package: install spillover's onnx extra.",
-    )
+    if not importlib.util.find_spec("onnx2pytorch"):
+        raise SpilloverError(
+            f"Attacking the weights of {model.name} needs the onnx2pytorch package. Install spillover's onnx "
+            f"extra, or pass {spelled('access', 'queries')}."
+        )
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()), torch.no_grad():
             converted = model.variant(network=_Converted(model.foreign)).to(images.device)
             own, copied = (each.body(each.preprocess(images)) for each in (model, converted))
     except Exception as error:
         raise_resource_error(error)
-        raise SpilloverError(
+        raise NoGradientError(
             f"{model.name} could not be converted to torch ({first_line(error)})."
         ) from error
-    require(
-        own.shape == copied.shape and (own - copied).abs().max() <= _TOLERANCE * own.float().std() + 1e-5,
-        f"{model.name} gives other outputs in torch than in ONNX Runtime.",
-    )
+    if own.shape != copied.shape or not (own - copied).abs().max() <= _TOLERANCE * own.float().std() + 1e-5:
+        raise NoGradientError(f"{model.name} gives other outputs in torch than in ONNX Runtime.")
     return converted

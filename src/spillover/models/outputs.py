@@ -40,6 +40,7 @@ class Profile(NamedTuple):
     flops: int
     has_background: bool = False
     guessed_for: str | None = None
+    order: tuple[int, ...] | None = None
 
 
 class Output(NamedTuple):
@@ -162,14 +163,20 @@ def to_scores(outputs: Tensor, profile: Profile) -> Tensor:
     if profile.guessed_for and not outputs.requires_grad:
         _require_as_guessed(outputs, profile)
     if not profile.classes:
-        return outputs.round() if profile.guessed_for else outputs
+        answers = labels = outputs.round() if profile.guessed_for else outputs
+        for place, own in enumerate(profile.order or ()):
+            labels = labels.masked_fill(answers == own, place)
+        return labels
     if outputs.shape[1] == 1:
         outputs = torch.cat(
             [1 - outputs if profile.gives_probabilities else torch.zeros_like(outputs), outputs], 1
         )
     if profile.gives_probabilities:
         outputs = outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
-    return outputs.roll(-1, 1) if profile.has_background else outputs
+    outputs = outputs.roll(-1, 1) if profile.has_background else outputs
+    return (
+        outputs[:, [*profile.order, *range(profile.classes, outputs.shape[1])]] if profile.order else outputs
+    )
 
 
 def _require_as_guessed(outputs: Tensor, profile: Profile) -> None:

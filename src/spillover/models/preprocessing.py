@@ -5,8 +5,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from spillover.core.errors import require
-
-MAX_SIDE = 4096
+from spillover.core.options import MAX_SIDE
 
 
 class Preprocessing(NamedTuple):

@@ -62,7 +62,12 @@ class AuditWords:
                 "No attack beat the noise: the model resists them, or the surrogates are too unlike it."
             )
         tone = next((tone for tone in _TONES if any(each["outcome"] == tone for each in gate)), "")
-        who = _WHO[self.access if self.score["black_box"] else "weights"]
+        who = _WHO[{"victim": self.access, "surrogate": "weights"}.get(self.score["role"], self.access)]
+        who = (
+            "An attack tuned on this model"
+            if (self.score["role"], self.access) == ("validator", "transfer")
+            else who
+        )
         into = " into a chosen class" if self.is_targeted else ""
         text = f"{who} can fool it{into} on {last['success']:.0%} of the images that it gets right."
         return Verdict(

@@ -17,10 +17,14 @@ def command(results: Results) -> str:
         else results.eps,
         "size": "x".join(map(str, data["shape"][1:])),
         "resize": data["resize"] != "squash" and data["resize"],
-        "label-base": data["labels_from"] and data["label_base"] > 0 and data["label_base"],
+        "label-base": data["labels_from"] and str(data["label_base"]),
         "ignore-labels": data["labels_from"] is None,
         "skip-bad": bool(data["skipped"]),
         "seed": record["seed"],
+        "batch-size": given.get("batch_size"),
+        "device": given.get("device"),
+        "compile": given.get("compile") == "True",
+        "no-compile": given.get("compile") == "False",
         "out": f"{results.name}-again",
     }
     words = ["spillover", name, given.get("data") or "DATA"]

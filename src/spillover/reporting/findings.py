@@ -2,7 +2,7 @@
 
 from spillover.core.errors import some
 from spillover.reporting.audits import AuditWords, Verdict, interval
-from spillover.store.records import VictimEntry
+from spillover.store.records import VictimEntry, VictimKey
 from spillover.store.results import Results
 
 COLUMNS = ("Victim", "Clean correct", "Fooled", "Success", "95% interval", "Error")
@@ -12,7 +12,7 @@ CAVEAT = (
 )
 
 
-def victim_name(victim: VictimEntry) -> str:
+def victim_name(victim: VictimKey) -> str:
     return victim["name"] + (f" behind {victim['defense']}" if victim["defense"] else "")
 
 
@@ -37,8 +37,10 @@ def attack_name(results: Results) -> str:
 def headline(results: Results) -> str:
     attack = results.record["attack"]
     norm = "L-infinity " if attack["budget"]["part"] == "LInf" else ""
+    measured = results.summary.get("measured_eps", results.eps)
+    spent = f" (the largest change is {results.budget(measured)})" if measured < 0.995 * results.eps else ""
     aim = "targeted" if attack["targeted"] else "untargeted"
-    return f"{attack_name(results)}: {len(results.samples)} images, {norm}{results.budget()}, {aim}"
+    return f"{attack_name(results)}: {len(results.samples)} images, {norm}{results.budget()}{spent}, {aim}"
 
 
 def cost(results: Results) -> str:
@@ -103,7 +105,22 @@ def notes(results: Results) -> list[str]:
     if data["skipped"]:
         found.append(f"Skipped as unreadable: {some(data['skipped'], 20)}.")
     if results.audit and not results.summary["victims"][0]["black_box"]:
-        found.append("One surrogate is the audited model itself, so transfer is not a black-box result.")
+        role = results.summary["victims"][0]["role"]
+        found.append(
+            f"The audited model is itself a {role} of the attack, so transfer is no black-box result."
+        )
+    if results.repeats:
+        found.append(
+            f"{len(results.repeats)} images are duplicates of others, so each picture is counted once."
+        )
+    if conflicts := results.summary.get("conflicts"):
+        pairs = (" and ".join(results.samples[row].source for row in pair) for pair in conflicts)
+        found.append(f"These are identical pictures with different labels: {some(pairs, 10, '; ')}.")
+    found += [
+        f"{victim_name(victim)} gives every image the same class, so it cannot be told from a broken model."
+        for victim in results.summary["victims"]
+        if len({answer for row in results.rows(victim) for answer in row[-2:]}) == 1
+    ]
     return found + [
         f"{victim_name(victim)} gets only {victim['clean_correct']} of {victim['images']} clean "
         "images right, "

@@ -1,10 +1,11 @@
 """Compare runs, in the format that the file's name asks for."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from spillover.core.errors import Problems, require
-from spillover.core.files import require_writable, write_text
+from spillover.core.files import require_replaceable, write_text
 from spillover.reporting import findings, tables
 from spillover.reporting.audits import AuditWords
 from spillover.reporting.comparison import compare, run_names
@@ -12,6 +13,13 @@ from spillover.reporting.page import all_notes, write_page
 from spillover.store.results import Results
 
 _TABLES = {".md": tables.as_markdown, ".csv": tables.as_spreadsheet, ".tex": tables.as_latex}
+# How each format begins.
+_REPORT = re.compile(
+    rb"\| Run \| Attack \| Budget \||run,attack,surrogates,norm,"
+    rb"|\\begin\{tabular\}\S*\s\\hline\sRun & Attack & "
+    rb"|\s*<!doctype html>.*Every setting is in run\.json",
+    re.DOTALL,
+)
 
 
 def report(runs: str | Path | Sequence[str | Path], *, out: str | Path) -> None:
@@ -34,11 +42,7 @@ def report(runs: str | Path | Sequence[str | Path], *, out: str | Path) -> None:
             kind in (".html", *_TABLES),
             f"The report's name must end in .html, .md, .csv or .tex; got {file}.",
         )
-        require_writable(file)
-        require(
-            file.name not in ("samples.csv", "predictions.csv") or not file.with_name("run.json").exists(),
-            f"{file} is part of a run. Choose another name.",
-        )
+        require_replaceable(file, _REPORT.match)
     for run in [runs] if isinstance(runs, str | Path) else runs:
         with problems:
             opened.append(Results.open(run))

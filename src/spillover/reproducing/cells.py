@@ -30,7 +30,7 @@ def error_cell(models: GridModels, row: Row, column: Column, runs: Sequence[Resu
     return {
         "measured": error(defenses[0]),
         "as_saved": error(defenses[1]) if defenses[1:] else None,
-        "images": len(runs[0].samples),
+        "images": len(runs[0].samples) - len(runs[0].repeats),
         "victims": [len(counted), len(grid.victims_of(row, column)) - len(left_out)],
         "white_box": bool(own) and len(grid.names_in(column)) == 1,
         "holds_validator": "validator" in roles.values(),
@@ -42,9 +42,10 @@ def error_cell(models: GridModels, row: Row, column: Column, runs: Sequence[Resu
 def error_shares(runs: Sequence[Results], victims: Sequence[VictimKey]) -> np.ndarray:
     """For each image, the share of the runs and victims that get it wrong."""
     scorings = [results.rows(victim) for results in runs for victim in victims]
-    return np.mean(
+    shares = np.mean(
         [[Goal(row.label).is_met_by(row.adversarial_prediction) for row in rows] for rows in scorings], 0
     )
+    return np.delete(shares, [*runs[0].repeats])
 
 
 def _error(runs: Sequence[Results], victims: Sequence[VictimKey]) -> Measured:

@@ -16,13 +16,12 @@ from spillover.data.sources import open_dataset
 from spillover.defenses.stages import defense
 from spillover.jobs.job import started
 from spillover.models.loaders import as_list, load_model, load_unweighted
-from spillover.reporting import reproductions as display
-from spillover.reporting.tables import markdown_table, markdown_text
 from spillover.reproducing.attacks import attack_of, needs_search
 from spillover.reproducing.estimate import estimate
 from spillover.reproducing.grid import Grid, Row, grid_file, load_grid
 from spillover.reproducing.models import GridModels
 from spillover.reproducing.runner import Runner
+from spillover.reproducing.saving import definition_of, earlier_result, save_result, with_kept_rows
 from spillover.searching.paths import ALGORITHMS
 from spillover.store.reproductions import REPRODUCTION, Cell, Reproduction, RowResult
 
@@ -62,6 +61,8 @@ def reproduce(
         f"{folder} is not empty and holds no reproductions. Choose a new folder.",
     )
     require(limit is None or limit > 0, f"The limit must be at least 1; got {limit}.")
+    name = grid_file(name).stem
+    earlier = earlier_result(folder, name)
     options = replace(options, limit=None, size=options.size or grid.size)
     whole = open_dataset(data, options)
     apart = None if options.search_data is None else open_dataset(options.search_data, options)
@@ -89,7 +90,7 @@ def reproduce(
         "notes": _notes(runner, rows, dry_run),
     }
     if not dry_run:
-        _save(result, folder, grid_file(name).stem)
+        save_result(result := with_kept_rows(result, earlier, grid), folder, name)
     return result
 
 
@@ -152,6 +153,7 @@ def _measured(runner: Runner, row: Row) -> RowResult:
     ]
     folders = [runner.run_folder(row, spec) for spec in row.attacks]
     return {
+        "definition": definition_of(runner.grid, row),
         "cells": cells,
         "runs": [folder.relative_to(runner.out).as_posix() for folder in folders if folder.exists()],
     }
@@ -183,13 +185,3 @@ def _notes(runner: Runner, rows: Sequence[Row], dry_run: bool) -> list[str]:
         *(f"{name} is stood in for by {model}." for name, model in models.stand_ins.items()),
         *(f"{name} is missing: {reason}" for name, reason in models.missing.items()),
     ]
-
-
-def _save(result: Reproduction, folder: Path, name: str) -> None:
-    REPRODUCTION.write(folder / f"{name}.json", result)
-    notes = (f"{markdown_text(note)}\n" for note in result["notes"])
-    write_text(
-        folder / f"{name}.md",
-        "\n".join([f"# {markdown_text(result['title'])}\n", markdown_table(*display.table(result)), *notes]),
-    )
-    display.draw(result, folder / f"{name}.png")

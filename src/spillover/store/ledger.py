@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from spillover.core.errors import SpilloverError
 from spillover.core.files import short_hash
@@ -16,6 +17,17 @@ class Piece(Versioned):
 
 
 _PIECE = Format("piece of unfinished work", Piece)
+
+
+class Spent(NamedTuple):
+    """On one image. `linf` and `l2` measure its change, and `picture` is a hash of its clean pixels."""
+
+    gradients: float = 0
+    queries: float = 0
+    seconds: float = 0
+    linf: float = 0
+    l2: float = 0
+    picture: float = 0
 
 
 class Ledger:

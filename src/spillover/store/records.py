@@ -134,6 +134,7 @@ class RunRecord(RunSettings, Choices):
     audit: NotRequired[AuditSettings]
     outline: NotRequired[AuditOutline]
     trials: NotRequired[list[str]]
+    validators: NotRequired[list[ModelEntry]]
     date: NotRequired[str]
 
 
@@ -177,6 +178,8 @@ class Summary(Versioned):
     measured_eps: NotRequired[float]
     # The rows that repeat an earlier row's picture and label, and are not counted again.
     repeats: NotRequired[list[int]]
+    # Pairs of rows that hold one picture under different labels.
+    conflicts: NotRequired[list[list[int]]]
 
 
 class BudgetResult(Rate):

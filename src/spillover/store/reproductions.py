@@ -34,6 +34,7 @@ class RowResult(Open, total=False):
     x: float | None
     cells: list[Cell]
     runs: list[str]
+    definition: str
     images: int
     gradients: int
     seconds: float | None

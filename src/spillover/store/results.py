@@ -47,6 +47,10 @@ class Results:
         return f"{255 * eps:.3g}/255" if self.record["attack"]["budget"]["part"] == "LInf" else f"L2 {eps:g}"
 
     @cached_property
+    def repeats(self) -> set[int]:
+        return set(self.summary.get("repeats", ()))
+
+    @cached_property
     def _by_victim(self) -> dict[tuple[str, str], list[Prediction]]:
         rows = defaultdict(list)
         for row in self.predictions:
@@ -61,8 +65,8 @@ class Results:
         """Whether each image that the victim gets right when clean has fooled it."""
         return {
             sample: sample.goal.is_met_by(row.adversarial_prediction)
-            for sample, row in zip(self.samples, self.rows(victim), strict=True)
-            if row.clean_prediction == row.label
+            for place, (sample, row) in enumerate(zip(self.samples, self.rows(victim), strict=True))
+            if row.clean_prediction == row.label and place not in self.repeats
         }
 
     def content_of(self, sample: Sample) -> tuple[bytes, Goal]:

@@ -23,7 +23,7 @@ from spillover.core.files import (
     write_text,
 )
 from spillover.core.statistics import Score
-from spillover.store.ledger import Ledger
+from spillover.store.ledger import Ledger, Spent
 from spillover.store.records import (
     AUDIT,
     RUN,
@@ -128,11 +128,13 @@ class RunFolder:
     def read_summary(self) -> Summary:
         return SUMMARY.read(self.path / "summary.json")
 
-    def new_summary(self, gradients: float, seconds: float, warnings: list[Caution]) -> Summary:
-        """For the images as they are saved, with no victims yet."""
+    def new_summary(self, spent: Sequence[Spent], images: int, warnings: list[Caution]) -> Summary:
+        """From all that was spent on this many `images`, with no victims yet."""
+        is_linf = self.read_record()["attack"]["budget"]["part"] == "LInf"
         return {
-            "gradients_per_image": round(gradients),
-            "seconds_per_image": seconds,
+            "gradients_per_image": round(sum(each.gradients for each in spent) / images),
+            "seconds_per_image": sum(each.seconds for each in spent) / images,
+            "measured_eps": max(each.linf if is_linf else each.l2 for each in spent),
             "victims": [],
             "warnings": warnings,
         }
@@ -169,8 +171,14 @@ class RunFolder:
             Prediction(sample.source, victim["name"], victim["defense"] or "", sample.label, *answers)
             for sample, *answers in zip(samples, clean, adversarial, strict=True)
         ]
-        targets = None if samples[0].target is None else [sample.target for sample in samples]
-        score = Score.of(clean, adversarial, [sample.label for sample in samples], targets)
+        repeats = set(summary.get("repeats", ()))
+        counted = [
+            (*row[-2:], row.label, sample.target)
+            for place, (row, sample) in enumerate(zip(rows, samples, strict=True))
+            if place not in repeats
+        ]
+        before, after, labels, targets = zip(*counted, strict=True)
+        score = Score.of(before, after, labels, None if samples[0].target is None else targets)
         entry: VictimEntry = {**victim, "role": role, "black_box": role == "victim", **vars(score)}  # type: ignore[typeddict-item]
         table = as_csv(Prediction._fields, [*self.read_predictions(summary), *rows])
         write_text(self.path / "predictions.csv", table)
@@ -196,6 +204,7 @@ class RunFolder:
 def _role_of(weights_hash: str, record: RunRecord) -> str:
     refinements = [settings for prepared in record["prepared"] for settings in prepared["refinements"]]
     validators = [model for settings in refinements for model in settings.get("validators", ())]
+    validators += record.get("validators", ())
     for role, models in (("surrogate", record["surrogates"]), ("validator", validators)):
         if any(model["weights_hash"] == weights_hash for model in models):
             return role
