@@ -79,7 +79,7 @@ def test_the_callers_settings_change_no_result_and_come_back(choose):
         spillover.evaluate(victim, IMAGES, adversarial, LABELS, device="cpu")
         return adversarial, seen[-1]
 
-    expected = results()
+    expected, untouched = results(), readings()
     # The outer block puts torch back for the other tests.
     with numerics.true_fp32():
         BACKENDS.cudnn.allow_tf32 = True
@@ -91,6 +91,7 @@ def test_the_callers_settings_change_no_result_and_come_back(choose):
         finally:
             BACKENDS.fp32_precision = "none"
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert readings() == untouched
 
 
 class Operators(TorchDispatchMode):
@@ -179,7 +180,7 @@ def test_a_failed_batch_is_freed_before_the_retry():
 
     gc.disable()
     try:
-        assert batching.attempt(work) is None and batching.size == 1
+        assert batching.retry(work) is None and batching.size == 1
     finally:
         gc.enable()
 

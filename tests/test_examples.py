@@ -18,8 +18,8 @@ def test_the_fashion_mnist_audit_beats_noise_and_catches_a_swap(tmp_path, comman
     # The pretrained backbones take most of the time, and add little on such small images.
     monkeypatch.setattr(settings, "QUICK", settings.QUICK._replace(backbones=("tiny:cnn",)))
     monkeypatch.setattr("spillover.models.fitted._SMALL_STEPS", 100)
-    EXAMPLE["prepare"](tmp_path, steps=400, kept=1000)
-    options = {"eps": "8/255", "limit": 100, "queries": 20}
+    EXAMPLE["prepare"](tmp_path, steps=400, kept=500)
+    options = {"eps": "8/255", "limit": 100, "queries": 10}
     hardened = spillover.audit(
         tmp_path / "images", tmp_path / "hardened.onnx", out=tmp_path / "old", **options
     )

@@ -192,7 +192,18 @@ def test_an_audit_through_a_server_resumes_keeps_secrets_and_notices_a_swap(
     server, class_folders, command, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("SPILLOVER_TOKEN", "secret-token")
-    job = "audit", class_folders, "--surrogate", "tiny:dimmer", "--limit", 20, "--steps", 2
+    job = (
+        "audit",
+        class_folders,
+        "--surrogate",
+        "tiny:dimmer",
+        "--limit",
+        20,
+        "--steps",
+        2,
+        "--access",
+        "transfer",
+    )
     served = (
         *job,
         "--model",
@@ -201,7 +212,7 @@ def test_an_audit_through_a_server_resumes_keeps_secrets_and_notices_a_swap(
         tmp_path / "a",
     )
     server.fault = lambda number: (
-        (403, "bad secret-token secret-key") if (tmp_path / "a/.scoring-sweep/0-1").exists() else None
+        (403, "bad secret-token secret-key") if len([*tmp_path.glob("a/.attempts/*")]) > 1 else None
     )
 
     status, _, refused = command(*served)
@@ -283,3 +294,12 @@ def refusal_of(model):
     with pytest.raises(SpilloverError) as refusal:
         spillover.load_model(model)
     return "".join(traceback.format_exception(refusal.value.with_traceback(None)))
+
+
+def test_a_server_is_queried_a_hundred_times_at_most(server, class_folders, tmp_path):
+    server.model, model = tiny.hardy(), f"{server.url}(rate=1000, batch=32)"
+    options = {"surrogate": "tiny:dimmer", "limit": 10, "steps": 1, "eps": "2/255", "out": tmp_path / "audit"}
+    spillover.audit(class_folders, model, access="transfer", **options)
+    before, server.requests = sum(size for _, size, _ in server.requests), []
+    assert spillover.audit(class_folders, model, **options)["access"] == "queries"
+    assert 10 * 50 < sum(size for _, size, _ in server.requests) - before <= 10 * 100

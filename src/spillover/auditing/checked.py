@@ -23,6 +23,7 @@ from spillover.core.options import AuditOptions, Data, ModelLike
 from spillover.data.dataset import Dataset, Item
 from spillover.data.images import Framing
 from spillover.defenses.stages import Defense, chained
+from spillover.engine.predictor import Predictor
 from spillover.engine.victim import Victim
 from spillover.jobs.inputs import framing_for, opened, predictions
 from spillover.jobs.job import Job
@@ -46,6 +47,11 @@ class AuditInputs:
     fit: Dataset | None
     surrogates: list[Classifier]
     backbones: list[Classifier]
+
+    def victim(self, predict: Predictor) -> Victim:
+        options = self.settings.options
+        victim = Victim(predict, self.defense, options.seed)
+        return replace(victim, is_random=options.random or is_random(victim, asks_the_model=False))
 
     def all_backbones(self) -> list[Classifier]:
         public = () if self.surrogates else self.settings.effort.backbones
@@ -128,8 +134,7 @@ def check_model(inputs: AuditInputs, backbones: Sequence[Classifier]) -> Checked
         fit = labelled(inputs.fit, classes)
         require(fit.labels_from, "The images to fit on need labels.")
         spare = unseen(fit.items, audited)
-    victim = Victim(predict, inputs.defense, options.seed)
-    victim = replace(victim, is_random=options.random or is_random(victim, asks_the_model=False))
+    victim = inputs.victim(predict)
     if victim.is_random:
         passed.append(f"It is random, so each answer is the commonest of {victim.draws} fresh draws.")
     labels = answers = predictions(victim, audited, framing)

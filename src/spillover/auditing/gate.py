@@ -1,20 +1,16 @@
 """The gate. Whatever the images cannot decide does not pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from torch import Tensor
-
 from spillover.core.errors import SpilloverError, require, some
+from spillover.core.goal import Goal
 from spillover.core.keywords import spelled
 from spillover.core.options import GateOptions
 from spillover.core.spec import parse_number
 from spillover.core.statistics import Paired, wilson
-from spillover.core.tensors import to_levels
-from spillover.data.images import to_picture
-from spillover.store.records import Audit, AuditSettings, Finding, Outcome, Rate, RunRecord, Sample
+from spillover.store.records import Audit, AuditSettings, Finding, Outcome, Rate, RunRecord
 from spillover.store.results import Results
 from spillover.store.resume import require_same
 
@@ -118,7 +114,7 @@ def open_baseline(path: str | Path | None, out: Path) -> Results | None:
 
 
 def require_pairable(
-    baseline: Results | None, record: RunRecord, samples: Sequence[Sample], image_of: Callable[[int], Tensor]
+    baseline: Results | None, record: RunRecord, images: Iterable[tuple[bytes, Goal]]
 ) -> None:
     """Before the work: only an audit of the same images by the same means can be paired with this one.
 
@@ -139,12 +135,8 @@ def require_pairable(
         name for name in new if name in baseline.record["outline"]["trials"] and old.get(name) != new[name]
     ]
     require(not changed, f"{found}: the recipe has changed for {some(changed)}. {advice}")
-    ours = {
-        (np.asarray(to_picture(to_levels(image_of(row)))).tobytes(), each.goal)
-        for row, each in enumerate(samples)
-    }
     require(
-        ours == set(map(baseline.content_of, baseline.samples)),
+        set(images) == set(map(baseline.content_of, baseline.samples)),
         f"{found}: the images or their labels differ. {advice}",
     )
 

@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from spillover.attackers.access import allowed_queries, query_attacker
+from spillover.attackers.access import allowed_queries, masking_signs, query_attacker, white_box_for
 from spillover.attackers.white_box import WhiteBox
 from spillover.auditing.checked import AuditInputs, CheckedModel
 from spillover.auditing.settings import NOISE
-from spillover.auditing.surrogates import Candidate
+from spillover.auditing.surrogates import Candidate, SurrogateMaker
 from spillover.core.attack import Attack
 from spillover.core.attacker import Attacker
 from spillover.core.files import short_hash
@@ -21,6 +21,8 @@ from spillover.store.records import Caution, ModelEntry
 
 LABEL_FREE = "auto+fda"
 _MOST_GUIDES = 4
+# With scores, this many queries find most of what good surrogates would.
+_ENOUGH_QUERIES = 500
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,41 @@ class Trial:
     validators: Sequence[ModelEntry] = ()
 
 
-def transfer_trials(inputs: AuditInputs, checked: CheckedModel, found: Sequence[Candidate]) -> list[Trial]:
+def all_trials(
+    inputs: AuditInputs, checked: CheckedModel, maker: SurrogateMaker, found: Sequence[Candidate]
+) -> tuple[list[Trial], list[Caution]]:
+    """And every reason that is known beforehand not to believe a low figure."""
+    options, victim = inputs.settings.options, checked.victim
+    white_box, reason = white_box_for(victim, inputs.framing.shape, options)
+    maker.notes += filter(None, [reason])
+    trials = _transfer_trials(inputs, checked, found)
+    warnings = list({each["text"]: each for trial in trials for each in trial.warnings}.values())
+    if options.access != "transfer":
+        trials.append(_query_trial(inputs, checked, found, trials))
+    if white_box:
+        trials.append(_weights_trial(inputs, white_box))
+        right = (checked.answers == checked.labels).nonzero()[:16, 0]
+        inputs.job.progress.start("Looking for masked gradients")
+        images = inputs.framing.read_all([checked.dataset.items[row].path for row in right.tolist()])
+        warnings += masking_signs(white_box, images, checked.labels[right])
+        if white_box.bridged:
+            maker.notes.append(
+                f"Its gradients were taken past {' and '.join(white_box.bridged)}, which can mask them."
+            )
+    has_scores = options.access != "transfer" and victim.predict.classes
+    if (
+        maker.lack
+        and not white_box
+        and not (has_scores and allowed_queries(victim, options) >= _ENOUGH_QUERIES)
+    ):
+        warnings.append({"kind": "weak-surrogates", "text": f"The attack is weak: {maker.lack}"})
+    if not checked.dataset.labels_from:
+        text = "Without labels its accuracy is unknown: a model that is always wrong would score the same."
+        warnings.append({"kind": "no-labels", "text": text})
+    return trials, warnings
+
+
+def _transfer_trials(inputs: AuditInputs, checked: CheckedModel, found: Sequence[Candidate]) -> list[Trial]:
     """The last is the control."""
     settings, trial = inputs.settings, partial(_transfer, inputs, len(checked.labels))
     useful = [each for each in found if each.accuracy is not None]
@@ -88,7 +124,7 @@ def _transfer(
     )
 
 
-def query_trial(
+def _query_trial(
     inputs: AuditInputs, checked: CheckedModel, found: Sequence[Candidate], before: Sequence[Trial]
 ) -> Trial:
     """Each earlier trial, the clean image and the final score take one of an image's queries."""
@@ -106,6 +142,6 @@ def query_trial(
     return Trial(name, "queries", "queries", identity, attacker)
 
 
-def weights_trial(inputs: AuditInputs, white_box: WhiteBox) -> Trial:
+def _weights_trial(inputs: AuditInputs, white_box: WhiteBox) -> Trial:
     identity, budget = ("weights", versions()["spillover"]), inputs.settings.budget
     return Trial("Its own gradients", "weights", "weights", identity, lambda eps: white_box.at(budget(eps)))

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CUDNN, _ONEDNN = torch.backends.cudnn, torch.backends.mkldnn
+_CUDNN: Any = torch.backends.cudnn
+_ONEDNN: Any = torch.backends.mkldnn
 _SWITCHES: tuple[Any, ...] = (
-    *(_CUDNN.conv, _CUDNN.rnn, torch.backends.cuda.matmul),  # type: ignore[attr-defined]
-    *(_ONEDNN.conv, _ONEDNN.rnn, _ONEDNN.matmul),  # type: ignore[attr-defined]
+    *(_CUDNN.conv, _CUDNN.rnn, torch.backends.cuda.matmul),
+    *(_ONEDNN.conv, _ONEDNN.rnn, _ONEDNN.matmul),
 )
 
 
@@ -33,7 +34,7 @@ def _exact_products() -> Iterator[None]:
 
     `torch.export` reads them, so both are set here.
     """
-    newer = [switch.fp32_precision for switch in _SWITCHES]
+    newer = [(switch, switch.fp32_precision) for switch in (_CUDNN, *_SWITCHES)]
     _set_switches("ieee")
     older_products = torch.get_float32_matmul_precision()
     try:
@@ -49,8 +50,8 @@ def _exact_products() -> Iterator[None]:
         torch.set_float32_matmul_precision(older_products)
         _CUDNN.allow_tf32 = older_convolutions
         # A switch that followed its parent must go on following it.
-        _set_switches("none")
-        for switch, value in zip(_SWITCHES, newer, strict=True):
+        for switch, value in newer:
+            switch.fp32_precision = "none"
             if switch.fp32_precision != value:
                 switch.fp32_precision = value
 

@@ -135,6 +135,7 @@ class RunRecord(RunSettings, Choices):
     outline: NotRequired[AuditOutline]
     trials: NotRequired[list[str]]
     validators: NotRequired[list[ModelEntry]]
+    stamp: NotRequired[str]
     date: NotRequired[str]
 
 
