@@ -23,7 +23,8 @@ from spillover.graph.cuda import Replayed
 IMAGES, LABELS = tiny.pictures(4), torch.arange(4)
 PLAIN = {"device": "cpu", "precision": "fp32", "compile": False}
 BACKENDS = torch.backends
-SWITCHES = (BACKENDS, BACKENDS.cudnn, BACKENDS.mkldnn, *numerics._SWITCHES)
+CUDNN, ONEDNN = BACKENDS.cudnn, BACKENDS.mkldnn
+SWITCHES = (BACKENDS, CUDNN, CUDNN.conv, CUDNN.rnn, BACKENDS.cuda.matmul, ONEDNN, ONEDNN.conv, ONEDNN.matmul)
 CHEAP = {"dhf": "(gate=false)", "ops": "(noises=1, operators=30)", "llta": "(searches=1, rounds=1, tasks=1)"}
 # The backward kernels that torch 2.11 has for the CPU and for CUDA, but not for MPS.
 NOT_ON_MPS = {"grid_sampler_2d_backward", "_upsample_bilinear2d_aa_backward"}

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-_CUDNN: Any = torch.backends.cudnn
-_ONEDNN: Any = torch.backends.mkldnn
-_SWITCHES: tuple[Any, ...] = (
-    *(_CUDNN.conv, _CUDNN.rnn, torch.backends.cuda.matmul),
-    *(_ONEDNN.conv, _ONEDNN.rnn, _ONEDNN.matmul),
-)
+_CUDNN = torch.backends.cudnn
+_SWITCHES = [(backend, each) for backend in ("cuda", "mkldnn") for each in ("conv", "rnn", "matmul")]
+_PARENTS = [("cuda", "all"), ("mkldnn", "all")]
+# The public property of oneDNN's parent switch writes to the root, so it could not put that one back.
+_read, _write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 
 
 @contextmanager
@@ -34,7 +32,7 @@ def _exact_products() -> Iterator[None]:
 
     `torch.export` reads them, so both are set here.
     """
-    newer = [(switch, switch.fp32_precision) for switch in (_CUDNN, *_SWITCHES)]
+    newer = [(switch, _read(*switch)) for switch in (*_PARENTS, *_SWITCHES)]
     _set_switches("ieee")
     older_products = torch.get_float32_matmul_precision()
     try:
@@ -51,14 +49,14 @@ def _exact_products() -> Iterator[None]:
         _CUDNN.allow_tf32 = older_convolutions
         # A switch that followed its parent must go on following it.
         for switch, value in newer:
-            switch.fp32_precision = "none"
-            if switch.fp32_precision != value:
-                switch.fp32_precision = value
+            _write(*switch, "none")
+            if _read(*switch) != value:
+                _write(*switch, value)
 
 
 def _set_switches(value: str) -> None:
     for switch in _SWITCHES:
-        switch.fp32_precision = value
+        _write(*switch, value)
 
 
 def lacks_kernel(device: torch.device, operator: str) -> bool:
