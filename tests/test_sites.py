@@ -124,6 +124,14 @@ def test_without_a_faithful_graph_refinements_raise_and_other_attacks_run(before
     assert (fast == plain).float().mean() > 0.9
 
 
+@pytest.mark.parametrize("mean", [[0.5, 0.4, 0.3], torch.tensor([0.5, 0.4, 0.3])])
+def test_a_branch_on_constants_is_captured(mean):
+    model, images = nn.Sequential(torchvision.transforms.Normalize(mean, mean), tiny.cnn()), tiny.pictures(3)
+    torch.testing.assert_close(
+        logits_and_gradient(surrogate_of(network_of(model)), images), logits_and_gradient(model, images)
+    )
+
+
 def writes_through_a_view(images):
     result = images * 2
     result[:, :1].mul_(3)

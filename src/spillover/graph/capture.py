@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from io import StringIO
 from operator import getitem
 
@@ -11,12 +12,20 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_arg
 
 from spillover.core.errors import CaptureError, first_line, raise_resource_error
 from spillover.core.numerics import true_fp32
 from spillover.graph.layers import gather_layers
-from spillover.graph.nodes import add_constant, arguments, is_constant, operator_name, value_of
+from spillover.graph.nodes import (
+    add_constant,
+    arguments,
+    image_dependent,
+    is_constant,
+    operator_name,
+    value_of,
+)
 from spillover.graph.program import Program
 
 aten = torch.ops.aten
@@ -54,8 +63,21 @@ def quiet() -> Iterator[None]:
         logging.disable(before)
 
 
+def _export(model: nn.Module, example: Tensor) -> ExportedProgram:
+    """A branch on constants, as in torchvision's Normalize, can be followed. One on the images cannot."""
+    export = partial(torch.export.export, model, (example,), dynamic_shapes=({0: Dim.DYNAMIC},), strict=False)
+    try:
+        return export()
+    except GuardOnDataDependentSymNode:
+        with torch._functorch.config.patch(fake_tensor_propagate_real_tensors=True):
+            exported = export()
+        if any(operator_name(node) == "_assert_scalar" for node in image_dependent(_own_graph(exported))):
+            raise
+        return exported
+
+
 def _trace(model: nn.Module, example: Tensor) -> Graph:
-    exported = torch.export.export(model, (example,), dynamic_shapes=({0: Dim.DYNAMIC},), strict=False)
+    exported = _export(model, example)
     graph = _own_graph(exported)
     if not _remove_mutation(graph):
         graph = _own_graph(exported.run_decompositions({}))
