@@ -108,9 +108,11 @@ def test_the_weights_get_past_a_defence(defense):
     assert score.fooled == score.clean_correct == 6
 
 
-def test_a_gradient_that_cannot_be_bridged_is_warned_of():
+def test_where_a_gradient_cannot_be_bridged_queries_take_over():
+    images = torch.full((4, 3, 8, 8), 115 / 255)
     with pytest.warns(WeakerAttackWarning, match="gradient is zero"):
-        spillover.attack_directly(tiny.masking(), IMAGES, [4] * 24)
+        result = spillover.attack_directly(tiny.masking(), images, [4] * 4, access="weights", queries=200)
+    assert 4 not in tiny.labeller(result.adversarial)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

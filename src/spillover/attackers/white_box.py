@@ -63,7 +63,7 @@ class WhiteBox:
         """Whether each image's gradient is all zero, or not finite."""
         with seeded(self.seed):
             found = self.batching.over(
-                len(images), lambda rows: _Siege(self.at(LInf()), images[rows], goal[rows]).probe()
+                len(images), lambda rows: _BatchAttack(self.at(LInf()), images[rows], goal[rows]).probe()
             )
             return torch.cat(list(found))
 
@@ -84,12 +84,14 @@ class WhiteBoxAttacker:
     def __call__(self, clean: Tensor, goal: Goal, names: Sequence[str]) -> AttackResult:
         with seeded(self.model.seed):
             batches = list(
-                self.model.batching.over(len(clean), lambda rows: _Siege(self, clean[rows], goal[rows]).run())
+                self.model.batching.over(
+                    len(clean), lambda rows: _BatchAttack(self, clean[rows], goal[rows]).run()
+                )
             )
         return AttackResult(*map(torch.cat, zip(*batches, strict=True)))
 
 
-class _Siege:
+class _BatchAttack:
     """One batch. `best` holds each image's best point, and `lead` how far past the boundary that is."""
 
     def __init__(self, attacker: WhiteBoxAttacker, clean: Tensor, goal: Goal) -> None:

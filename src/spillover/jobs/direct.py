@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from spillover.attackers.access import (
     query_attacker,
     white_box_for,
 )
-from spillover.core.attacker import Attacker, AttackResult
-from spillover.core.errors import WeakerAttackWarning, require
+from spillover.core.attacker import AttackResult
+from spillover.core.errors import WeakerAttackWarning
 from spillover.core.imagenet import IMAGENET_CLASSES
 from spillover.core.keywords import with_keywords
 from spillover.core.options import PUBLIC_SURROGATES, DirectOptions, ModelLike, Models
@@ -66,30 +67,33 @@ def attack_directly(
         victim, probes = _victim(job, load_model(model), images.shape[1:], defense, options)
         goal, clean = checked_goal(labels, targets, len(images), victim.predict.classes), images.cpu().clone()
         white_box, reason = white_box_for(victim, images.shape[1:], options)
-        if reason and not victim.model.is_opaque:
-            warnings.warn(f"{reason} It was attacked by queries.", WeakerAttackWarning, stacklevel=3)
-        names, charged = [f"image {index}" for index in range(len(images))], 0
-        attacker: Attacker
+        doubts = [reason] if reason and not victim.model.is_opaque else []
+        names, none = [f"image {index}" for index in range(len(images))], torch.zeros_like(goal.classes)
+        adversarial, gradients, queries, left = clean.clone(), none.clone(), none.clone(), none == 0
         if white_box:
-            require(
-                not surrogate, "Surrogates guide queries alone. Pass access='queries', or leave them out."
-            )
-            attacker = white_box.at(budget)
-            for sign in masking_signs(white_box, clean, torch.as_tensor(labels).cpu(), unbounded=False):
-                warnings.warn(sign["text"], WeakerAttackWarning, stacklevel=3)
-        else:
-            knows_imagenet = victim.predict.classes == IMAGENET_CLASSES and max(images.shape[2:]) > SMALL_SIDE
-            named = PUBLIC_SURROGATES * knows_imagenet if surrogate is None else surrogate
+            adversarial, gradients, queries = white_box.at(budget)(clean, goal, names)
+            signs = masking_signs(white_box, clean, torch.as_tensor(labels).cpu(), unbounded=False)
+            doubts += [sign["text"] for sign in signs]
+            left = ~goal.is_met_by(victim(adversarial)) if signs else none != 0
+        for doubt in doubts:
+            warnings.warn(f"{doubt} Queries took its gradients' place.", WeakerAttackWarning, stacklevel=3)
+        if left.any():
             # Finding out what the model answers with takes a query or so, which the images share.
             charged = min(-(-probes // len(images)), allowed := allowed_queries(victim, options))
-            guides, left = (
-                [in_order_of(victim.model.class_names, load_model(each)) for each in as_list(named)],
-                replace(options, queries=allowed - charged),
-            )
-            attacker = query_attacker(victim, guides, clean.shape, budget, goal.targeted, left)
-        adversarial, gradients, queries = attacker(clean, goal, names)
+            guides, rest = _guides(victim, surrogate, clean), replace(options, queries=allowed - charged)
+            attacker = query_attacker(victim, guides, clean[left].shape, budget, goal.targeted, rest)
+            found = attacker(clean[left], goal[left], [*compress(names, left)])
+            adversarial[left] = found.adversarial.to(adversarial)
+            gradients[left] += found.gradients
+            queries[left] += found.queries + charged
     dtype = torch.promote_types(images.dtype, torch.float32)
-    return AttackResult(adversarial.to(images.device, dtype), gradients, queries + charged)
+    return AttackResult(adversarial.to(images.device, dtype), gradients, queries)
+
+
+def _guides(victim: Victim, surrogate: Models | None, images: Tensor) -> list[Classifier]:
+    knows_imagenet = victim.predict.classes == IMAGENET_CLASSES and max(images.shape[2:]) > SMALL_SIDE
+    named = PUBLIC_SURROGATES * knows_imagenet if surrogate is None else surrogate
+    return [in_order_of(victim.model.class_names, load_model(each)) for each in as_list(named)]
 
 
 def _victim(
