@@ -83,7 +83,18 @@ def jobs(data: Path, out: Path, count: int) -> dict[str, tuple[list, partial]]:
                 [out / "run", out / "run-api"],
                 suffix=".html",
             ),
-            job("audit", [data], spillover.audit, data, model=VICTIM, surrogate=VICTIM, steps=2, limit=count),
+            job(
+                "audit",
+                [data],
+                spillover.audit,
+                data,
+                model=VICTIM,
+                surrogate=VICTIM,
+                steps=2,
+                limit=count,
+                queries=10,
+            ),
+            ("check", ([data, "--model", VICTIM], partial(spillover.check, data, VICTIM))),
             job(
                 "search",
                 [data, *searched],
@@ -135,6 +146,7 @@ def time_tensors(images) -> None:
     count, labels, model = len(images), [0] * len(images), spillover.load_model(SURROGATE)
     for name, call in {
         "craft()": partial(spillover.craft, spillover.attack("auto", steps=2), model, images, labels),
+        "attack_directly()": partial(spillover.attack_directly, model, images, model(images).argmax(1)),
         "evaluate()": partial(spillover.evaluate, model, images, images, labels),
         "defense()": partial(spillover.defense("jpeg+resize-pad"), images),
     }.items():

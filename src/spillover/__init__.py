@@ -1,4 +1,4 @@
-"""Measure how well image classifiers stand up to adversarial examples made on other models."""
+"""Measure how well image classifiers stand up to adversarial examples."""
 
 import lazy_loader
 

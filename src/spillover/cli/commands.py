@@ -19,7 +19,7 @@ from spillover.core.keywords import Options
 
 Result = TypeVar("Result")
 app = typer.Typer(
-    help="Measure how well image classifiers stand up to adversarial examples made on other models.",
+    help="Measure how well image classifiers stand up to adversarial examples.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
