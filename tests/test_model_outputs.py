@@ -10,6 +10,7 @@ from torch import nn
 import spillover
 from spillover import SpilloverError, load_model
 from spillover.models.loaders import load_backbone
+from spillover.models.outputs import to_scores
 
 IMAGES = (255 * tiny.pictures(7) * torch.linspace(0.2, 1.8, 7).view(-1, 1, 1, 1)).clamp(0, 255).round() / 255
 LABELS = torch.tensor(tiny.labeller(IMAGES))
@@ -94,7 +95,7 @@ def test_the_answer_background_is_no_other_class():
         tiny.Wrapped(nn.Identity(), after=lambda images: 9 * torch.eye(1001)[[0, 5]][: len(images)])
     )
     outputs, profile = model.body(IMAGES[:2]), model.profile(IMAGES)
-    assert profile.classes == 1000 and model.to_scores(outputs, profile).argmax(1).tolist() == [1000, 4]
+    assert profile.classes == 1000 and to_scores(outputs, profile).argmax(1).tolist() == [1000, 4]
     named = load_model(tiny.cnn(classes=1001), class_names=[f"bird {n}" for n in range(1001)])
     assert named.profile(IMAGES).classes == 1001
 
