@@ -16,7 +16,7 @@ from spillover.core.tensors import to_levels
 from spillover.engine.crafter import Crafter
 from spillover.engine.victim import Victim
 from spillover.parts.auto import SMALL_SIDE
-from spillover.parts.losses import lead_of, of_label
+from spillover.parts.losses import lead_of, of_label, without_label
 
 # Surrogates have little more to say after this many queries. Those of small images have less.
 _GUIDED, _GUIDED_IF_SMALL = 100, 30
@@ -124,7 +124,7 @@ class _ByScores(_Search):
     def _score(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """And its gradient with respect to the logits."""
         softness = _SOFTNESS * self.spread * max(1 - self.asked / _HARD_AFTER, 0.05)
-        others = logits.scatter(1, self.goal.classes[:, None], -torch.inf) / softness
+        others = without_label(logits, self.goal.classes) / softness
         sign, own = -1 if self.goal.targeted else 1, F.one_hot(self.goal.classes, logits.shape[1])
         score = softness[:, 0] * others.logsumexp(1) - of_label(logits, self.goal.classes)
         return sign * score, sign * (others.softmax(1) - own)

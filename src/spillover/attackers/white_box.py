@@ -24,7 +24,7 @@ from spillover.engine.plan import Workload, choose_batch_size
 from spillover.engine.surrogate import Surrogate, prepare
 from spillover.engine.victim import Victim
 from spillover.models.tracing import seeded
-from spillover.parts.losses import lead_of
+from spillover.parts.losses import lead_of, of_label, without_label
 from spillover.parts.white_box import ANY, AlongOutputs, CosineDecay, Inertia, OnGrid, RivalsLead, Through
 
 # Below this many operations a pass is all overhead, so large batches pay and low precision does not.
@@ -128,7 +128,7 @@ class _BatchAttack:
             replace(self.attack, steps=_FIRST_STEPS, loss=RivalsLead(3)), anyone, self.is_open, fast=True
         )
         assert self.clean_logits is not None
-        others = self.clean_logits.scatter(1, self.classes[:, None], -torch.inf)
+        others = without_label(self.clean_logits, self.classes)
         count = 1 if self.targeted else min(_RIVALS, others.shape[1] - 1)
         for rival in [anyone] if self.targeted else others.topk(count).indices.T:
             self._climb(replace(self.attack, steps=_SCOUTING_STEPS), rival, self.is_open)
@@ -136,9 +136,7 @@ class _BatchAttack:
         for restarts, steps, share in _RESTARTS:
             for _ in range(restarts):
                 chosen = self.is_open & (self.lead >= -(1 - share) * needed)
-                ranked = (
-                    self.reached.scatter(1, self.classes[:, None], -torch.inf).topk(min(count, 3)).indices
-                )
+                ranked = without_label(self.reached, self.classes).topk(min(count, 3)).indices
                 rival = anyone if self.targeted else ranked[:, (0, 1, 0, 2)[number % 4] % ranked.shape[1]]
                 loss = RivalsLead((3, 10, 1000)[number % 3])
                 self._climb(
@@ -208,7 +206,7 @@ class _BatchAttack:
         self.clean_logits = logits if self.clean_logits is None else self.clean_logits
         self.gradients[rows] += cost
         lead = lead_of(logits, goal).nan_to_num(-torch.inf)
-        self.reached[rows] = self.reached[rows].fmax(logits - logits.gather(1, goal.classes[:, None]))
+        self.reached[rows] = self.reached[rows].fmax(logits - of_label(logits, goal.classes)[:, None])
         is_better, has_fallen = lead > self.lead[rows], goal.is_met_by(logits.argmax(1)) & lead.isfinite()
         if has_fallen.any():
             has_fallen[has_fallen.clone()] = self._confirmed(images[has_fallen], rows[has_fallen])

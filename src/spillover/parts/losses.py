@@ -51,7 +51,7 @@ class Margin:
     """The best other class's lead over the label."""
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return _without_label(logits, labels).amax(1) - of_label(logits, labels)
+        return without_label(logits, labels).amax(1) - of_label(logits, labels)
 
 
 def lead_of(logits: Tensor, goal: Goal) -> Tensor:
@@ -63,11 +63,11 @@ def of_label(values: Tensor, labels: Tensor) -> Tensor:
     return values.gather(1, labels[:, None])[:, 0]
 
 
-def _without_label(logits: Tensor, labels: Tensor) -> Tensor:
+def without_label(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.scatter(1, labels[:, None], -torch.inf)
 
 
 def odds_against(logits: Tensor, labels: Tensor) -> Tensor:
     """Log-odds, with their value, but not their gradient, held back from saturating."""
-    odds = _without_label(logits, labels).logsumexp(1) - of_label(logits, labels)
+    odds = without_label(logits, labels).logsumexp(1) - of_label(logits, labels)
     return odds + (-_SUREST - odds).relu().detach()

@@ -10,7 +10,7 @@ from torch import Tensor
 from spillover.core.attack import Batch
 from spillover.core.streams import Streams
 from spillover.core.tensors import divide, straight_through
-from spillover.parts.losses import of_label
+from spillover.parts.losses import of_label, without_label
 
 ANY = -1
 
@@ -27,7 +27,7 @@ class RivalsLead:
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
         own, rival = labels.unbind(1)
         logits = self.sharpness * divide(logits, logits.detach().std(1, keepdim=True))
-        best = logits.scatter(1, own[:, None], -torch.inf).logsumexp(1)
+        best = without_label(logits, own).logsumexp(1)
         return torch.where(rival == ANY, best, of_label(logits, rival.clamp(min=0))) - of_label(logits, own)
 
 
