@@ -7,12 +7,13 @@ import tiny
 import torch
 import torch.nn.functional as F
 import torchattack
-from helpers import batch_of, cosine, streams_of
+from helpers import batch_of, cosine, network_of, streams_of, surrogate_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import spillover
 from spillover import L2, LInf, SpilloverError, craft, parts
+from spillover.engine.loop import attack_batch
 
 IMAGES, LABELS = tiny.pictures(3).double(), torch.arange(3)
 
@@ -59,6 +60,20 @@ def test_mi_matches_torchattack():
     model = tiny.cnn().double()
     theirs = torchattack.MIFGSM(model, device=torch.device("cpu"), eps=16 / 255)(IMAGES, LABELS).detach()
     assert same_levels(craft(spillover.attack("mi"), model, IMAGES, LABELS), theirs)
+
+
+def test_the_images_kept_at_a_step_are_those_of_a_shorter_run():
+    members = [surrogate_of(network_of(tiny.cnn().double()))]
+
+    def outcome(steps, **more):
+        attack = spillover.attack("di+si(copies=2)", steps=steps, step_size="2/255")
+        return attack_batch(attack, members, IMAGES, LABELS, streams_of(IMAGES), None, **more)
+
+    kept = outcome(3, keep_at=[3, 1]).kept
+    assert [(each.step, each.gradients_per_image) for each in kept] == [(1, 2), (3, 6)]
+    assert all(torch.equal(each.adversarial, outcome(each.step).adversarial) for each in kept)
+    with pytest.raises(SpilloverError, match="steps 1 to 3"):
+        outcome(3, keep_at=[4])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The one attack loop. Every method is a set of parts handed to it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from operator import itemgetter
@@ -23,12 +23,21 @@ from spillover.parts.losses import CrossEntropy
 Watch = Callable[[Tensor, Tensor], Tensor]
 
 
+class Snapshot(NamedTuple):
+    """The unrounded images after `step` steps, and the gradients spent until then."""
+
+    step: int
+    adversarial: Tensor
+    gradients_per_image: int
+
+
 class Outcome(NamedTuple):
-    """`broken` marks images that met a NaN, infinite or all-zero gradient."""
+    """`broken` marks images that met a NaN, infinite or all-zero gradient. `kept` is in order of step."""
 
     adversarial: Tensor
     broken: Tensor
     gradients_per_image: int
+    kept: tuple[Snapshot, ...] = ()
 
 
 def attack_batch(
@@ -40,8 +49,16 @@ def attack_batch(
     pool: Callable[[], Pool],
     start: Tensor | None = None,
     watch: Watch | None = None,
+    keep_at: Sequence[int] = (),
 ) -> Outcome:
-    """Unless it is watched, no step waits for the device: faults are collected and looked at afterwards."""
+    """Unless it is watched, no step waits for the device: faults are collected and looked at afterwards.
+
+    `keep_at` names steps, counted from 1, after which the images are kept too.
+    """
+    require(
+        all(step in range(1, attack.steps + 1) for step in keep_at),
+        f"This attack has steps 1 to {attack.steps}, so it cannot be scored at {list(keep_at)}.",
+    )
     budget, size = attack.budget, attack.resolved_step_size
     if start is None:
         start = budget.project(clean + budget.sample(clean, streams), clean) if attack.random_start else clean
@@ -49,11 +66,15 @@ def attack_batch(
         clean=clean, current=start, labels=labels, streams=streams, budget=budget, step_size=size, pool=pool
     )
     with closing(Gradients(attack, members, batch)) as gradients:
-        images = _steps(attack, gradients, batch, watch)
-        return Outcome(images, gradients.broken | images.isnan().flatten(1).any(1), gradients.count)
+        kept = []
+        for step, images in enumerate(_steps(attack, gradients, batch, watch), 1):
+            if step in keep_at:
+                kept.append(Snapshot(step, images, gradients.count))
+        broken = gradients.broken | images.isnan().flatten(1).any(1)
+        return Outcome(images, broken, gradients.count, tuple(kept))
 
 
-def _steps(attack: Attack, gradients: Gradients, batch: Batch, watch: Watch | None) -> Tensor:
+def _steps(attack: Attack, gradients: Gradients, batch: Batch, watch: Watch | None) -> Iterator[Tensor]:
     images, estimator_state = batch.current, None
     states: list[Any] = [None] * len(attack.updates)
     for step in range(attack.steps):
@@ -74,11 +95,12 @@ def _steps(attack: Attack, gradients: Gradients, batch: Batch, watch: Watch | No
             streams = batch.streams.of_rows(kept.nonzero()[:, 0].tolist())
             batch = replace(batch, clean=clean, current=images, labels=labels, streams=streams)
             if not len(images):
-                break
+                yield images
+                return
         for index, update in enumerate(attack.updates):
             direction, states[index] = update(direction, states[index], batch)
         images = batch.budget.project(images.add(direction, alpha=batch.step_size), batch.clean)
-    return images
+        yield images
 
 
 class _Costless:
