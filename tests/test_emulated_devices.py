@@ -25,7 +25,16 @@ PLAIN = {"device": "cpu", "precision": "fp32", "compile": False}
 BACKENDS = torch.backends
 CUDNN, ONEDNN = BACKENDS.cudnn, BACKENDS.mkldnn
 SWITCHES = (BACKENDS, CUDNN, CUDNN.conv, CUDNN.rnn, BACKENDS.cuda.matmul, ONEDNN, ONEDNN.conv, ONEDNN.matmul)
-CHEAP = {"dhf": "(gate=false)", "ops": "(noises=1, operators=30)", "llta": "(searches=1, rounds=1, tasks=1)"}
+CHEAP = {
+    "dhf": "(gate=false)",
+    "ops": "(noises=1, operators=30)",
+    "llta": "(searches=1, rounds=1, tasks=1)",
+    "l2t": "(pairs=20, samples=20)",
+    "rap": "(rounds=1, start=0)",
+    "ssa": "(copies=1)",
+    "ila": "(guide_steps=1)",
+    **dict.fromkeys(("bfa", "decowa", "emi"), "(samples=2)"),
+}
 # The backward kernels that torch 2.11 has for the CPU and for CUDA, but not for MPS.
 NOT_ON_MPS = {"grid_sampler_2d_backward", "_upsample_bilinear2d_aa_backward"}
 
@@ -119,7 +128,7 @@ def test_no_method_needs_float64_or_a_kernel_that_mps_lacks(name, resizing_model
         if name == "pas"
         else spillover.attack(name + CHEAP.get(name, ""), steps=1)
     )
-    models = [resizing_model] * (1 + (name == "svre"))
+    models = [resizing_model] * (1 + (name in ("svre", "cwa")))
     with devices.NoFloat64(), Operators() as used:
         spillover.craft(attack, models, tiny.pictures(1, size=40), [0], **PLAIN)
     assert used.names & NOT_ON_MPS <= asked
@@ -186,7 +195,16 @@ def test_a_failed_batch_is_freed_before_the_retry():
         gc.enable()
 
 
-@pytest.mark.parametrize("spec", ["fia(samples=3)", "naa(samples=3)", "vmi(samples=2)+mte", "dhf+si"])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "fia(samples=3)",
+        "naa(samples=3)",
+        "vmi(samples=2)+mte",
+        "dhf+si",
+        "ftm(probability=0.5)+vdc+dem(ratios=[1.2, 1.5])",
+    ],
+)
 def test_a_replayed_graph_may_reuse_its_buffers(spec):
     attack = spillover.attack(spec, steps=2)
     on_a_layer = [attack.loss] if hasattr(attack.loss, "bind") else []

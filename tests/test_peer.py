@@ -21,6 +21,8 @@ from spillover import parts
 
 LABEL, EPS = torch.tensor([1]), 16 / 255
 VIT_B = {"hook_cfg": "vit_base_patch16_224"}
+AT_LAYER_2 = {"feature_layer_cfg": "layer2"}
+SMALL_BFA = {"num_ens": 3, "num_classes": 10, "eta": 28 * 64 / 224}
 
 
 @tiny.seeded
@@ -50,17 +52,21 @@ def vit():
         ("sgm+mi", resnet, "SGM", {"hook_cfg": "resnet50"}),
         ("sgm+mi", densenet, "SGM", {"hook_cfg": "densenet121", "gamma": 0.5}),
         ("bpa+fgsm", resnet, "BPA", {"hook_cfg": "resnet50", "steps": 1}),
+        ("bfa(samples=3, layer=layer2)", resnet, "BFA", {**AT_LAYER_2, **SMALL_BFA}),
+        ("ilpd(noise=0, layer=layer2)", resnet, "ILPD", {**AT_LAYER_2, "sigma": 0, "decay": 0}),
+        ("vdc", vit, "VDC", VIT_B),
+        # The peer's patch mask keeps everything.
+        ("att(patches=false, response=0.2)", vit, "ATT", {**VIT_B, "lambd": 0.2}),
         ("tgr", vit, "TGR", VIT_B),
         ("pna(keep=1, length=0)", vit, "PNAPatchOut", {**VIT_B, "pna_patchout": False}),
     ],
 )
 def test_the_same_steps_as_torchattack(spec, build, peer, options):
     model, image = build().double(), tiny.pictures(1, size=224 if build is vit else 64).double()
-    steps = {} if peer == "FGSM" else {"steps": 3}
+    count = 1 if "fgsm" in spec.split("+") else 2 if peer in ("VDC", "ATT") else 3
+    steps = {} if peer == "FGSM" else {"steps": count}
     theirs = getattr(torchattack, peer)(copy.deepcopy(model), device=image.device, eps=EPS, **steps | options)
-    ours = spillover.craft(
-        spillover.attack(spec, steps=1 if "fgsm" in spec.split("+") else 3), model, image, LABEL
-    )
+    ours = spillover.craft(spillover.attack(spec, steps=count), model, image, LABEL)
     same = (ours - theirs(image.clone(), LABEL)).abs() < 0.51 / 255
     # The peer's soft pool counts its padding as zeros, which changes the border.
     assert (same[..., 8:, 8:] if peer == "BPA" else same).double().mean() > 0.999

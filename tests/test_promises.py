@@ -18,13 +18,25 @@ from spillover import SpilloverError, craft
 METHODS = {method["name"]: method for method in spillover.list_methods()}
 IMAGES, LABELS = tiny.pictures(5).double(), torch.arange(5)
 CHEAP = {
-    **dict.fromkeys(("vmi", "gra", "mef", "pgn", "fia", "naa"), "(samples=2)"),
+    **dict.fromkeys(("vmi", "gra", "mef", "pgn", "fia", "naa", "bfa", "emi"), "(samples=2)"),
     **dict.fromkeys(("si", "sia", "bsr"), "(copies=2)"),
+    "ssa": "(copies=1)",
+    "decowa": "(samples=1)",
+    "dem": "(ratios=[1.2, 1.5])",
+    "l2t": "(pairs=2, samples=2)",
+    "rap": "(rounds=1)",
+    "ila": "(guide_steps=2)",
     "admix": "(partners=1, scales=2)",
     "ops": "(noises=2, operators=1)",
     "llta": "(searches=1, rounds=1, tasks=1)",
     "svre": "(rounds=3)",
-    "cfm": "(probability=0.5)",
+    **dict.fromkeys(("cfm", "ftm"), "(probability=0.5)"),
+}
+FOR_ENSEMBLES = {"svre", "cwa"}
+# These cost as much in each part of a run as in any other, so a short run shows their cost.
+SHORTER = {
+    "rap": 4,
+    **dict.fromkeys(("s4st", "ftm", "tmdi", "ilpd", "l2t", "decowa", "ssa", "emi", "dem"), 1),
 }
 
 
@@ -61,7 +73,9 @@ def model():
 
 
 def surrogates(names, model):
-    return [model, tiny.Wrapped(model, after=lambda logits: logits.roll(1, 1))] if "svre" in names else model
+    if FOR_ENSEMBLES.isdisjoint(names.split("+")):
+        return model
+    return [model, tiny.Wrapped(model, after=lambda logits: logits.roll(1, 1))]
 
 
 @pytest.mark.parametrize("names", SPECS)
@@ -128,6 +142,7 @@ def test_every_method_differs_from_its_base(names, build, model):
     [
         *("noise", "pgd", "di", "amd", "vmi", "gra", "mef", "pgn", "ops", "admix", "sia", "bsr", "ghost"),
         *("dhf", "cfm", "llta", "pna", "attention-dropout", "fia", "naa", "svre", "auto", "reframe"),
+        *("s4st", "ssa", "ftm", "decowa", "att", "ilpd", "rap", "l2t", "dem", "tmdi"),
     ],
 )
 def test_the_seed_matters_to_random_methods(names, build, model):
@@ -137,7 +152,7 @@ def test_the_seed_matters_to_random_methods(names, build, model):
     assert not torch.equal(first, second)
 
 
-@pytest.mark.parametrize("names", [*REFINEMENTS, "fia"])
+@pytest.mark.parametrize("names", [*REFINEMENTS, "fia", "bfa", "ila"])
 def test_a_refinement_with_nowhere_to_act_raises(names, build):
     with pytest.raises(SpilloverError, match=r"has none|another architecture"):
         craft(build(names), tiny.Brightness(), IMAGES, LABELS)
@@ -145,8 +160,10 @@ def test_a_refinement_with_nowhere_to_act_raises(names, build):
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name != "pas"])
 def test_the_listed_cost_is_what_the_engine_counts(name, model):
-    crafter = crafter_of(spillover.attack(name), [model] * (2 if name == "svre" else 1), 1)
-    assert attacked(crafter, IMAGES[:1], LABELS[:1]).gradients == METHODS[name]["gradients"]
+    attack, steps = spillover.attack(name, steps=SHORTER.get(name)), spillover.attack(name).steps
+    crafter = crafter_of(attack, [model] * (1 + (name in FOR_ENSEMBLES)), 1)
+    counted = attacked(crafter, IMAGES[:1], LABELS[:1]).gradients
+    assert counted * steps == METHODS[name]["gradients"] * attack.steps
 
 
 @pytest.fixture(scope="module", params=[0.0, torch.nan])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import spillover
 from spillover import SpilloverError, parts
 from spillover.core.spec import parse_spec
+from spillover.methods.aliases import ALIASES, bare
 
 
 def test_options_are_read_as_their_types():
@@ -59,6 +60,14 @@ def test_file_names_pass_through(text):
         ("sia(copies=99999999999)", {}, "must lie in"),
         ("sia+bsr+si", {}, "to 2000 here"),
         ("pas", {}, "needs a path file"),
+        ("mi+MI-FGSM", {}, "names mi twice"),
+        ("tmdi(loss=logits)", {}, "Did you mean 'logit'"),
+        ("tmdi+margin", {}, "different values for loss"),
+        ("ftm+cfm", {}, "already mixes"),
+        ("att+bfa", {}, "feature loss"),
+        ("dem+ila", {}, "averages logits"),
+        ("dem(ratios=[1.2])", {}, "number of DEM's ratios"),
+        ("l2t(samples=2)", {}, "a sample for each"),
         ("mi", {"eps": 16}, r"did you mean 16/255\?"),
         ("mi", {"eps": 0.001}, "at least 1/255"),
         ("mi", {"eps": "1/0"}, "a number or a fraction"),
@@ -70,6 +79,24 @@ def test_file_names_pass_through(text):
 def test_a_bad_spec_gets_its_reason(spec, options, message):
     with pytest.raises(SpilloverError, match=message):
         spillover.attack(spec, **options)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        *(("MIFGSM", "mi"), ("DI-FGSM+ti_fgsm", "di+ti"), ("BIM", "ifgsm"), ("I-FGSM", "ifgsm")),
+        *(("SINIFGSM(copies=3)", "si(copies=3)+ni"), ("vmi-fgsm", "vmi"), ("SSM", "ssa")),
+        *(("PNAPatchOut", "pna"), ("pna_patchout", "pna"), ("DeCoWA", "decowa"), ("potrip", "po-trip")),
+    ],
+)
+def test_other_libraries_names_lead_to_the_same_attack(theirs, ours):
+    assert replace(spillover.attack(theirs), name=ours) == spillover.attack(ours)
+
+
+def test_every_alias_is_free_and_leads_to_methods():
+    names = {method["name"] for method in spillover.list_methods()}
+    assert {name for meaning in ALIASES.values() for name in meaning} <= names
+    assert ALIASES.keys().isdisjoint(map(bare, names))
 
 
 def test_the_order_in_a_spec_does_not_matter():

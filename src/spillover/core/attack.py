@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spillover.core.budget import Budget, LInf
 from spillover.core.errors import require
-from spillover.core.rules import Checked, Dials, Refinement
+from spillover.core.rules import Checked, Dials, Refinement, Rule
 from spillover.core.sites import SiteMap
 from spillover.core.streams import Streams
 
@@ -40,7 +40,11 @@ class Batch:
     is_last_step: bool = False
     # The share of the steps that have been taken.
     progress: float = 0.0
+    steps: int = 1
     update_states: tuple[tuple["Update", Any], ...] = ()
+    targeted: bool = False
+    # What the earlier attack of a `Guided` loss made of the images.
+    guide: Tensor | None = None
 
     @property
     def pixel_step(self) -> float:
@@ -66,8 +70,34 @@ class Gradient(Protocol):
     @property
     def members(self) -> int: ...
 
-    def __call__(self, images: Tensor, *, member: int | None = None, dials: Dials | None = None) -> Tensor:
-        """The loss's gradient, averaged over the transforms' copies: the ensemble's, or one member's."""
+    @property
+    def logits(self) -> Tensor:
+        """Those that the loss saw in the last call, averaged over the copies."""
+
+    @property
+    def losses(self) -> Tensor:
+        """Each image's loss in the last call, with the sign that the attack raises."""
+
+    @property
+    def probes(self) -> Sequence["Probe"]:
+        """The members that have a rule whose role is `Role.GIVES_FEATURES`."""
+
+    def __call__(
+        self,
+        images: Tensor,
+        *,
+        member: int | None = None,
+        dials: Dials | None = None,
+        transformed: bool = True,
+        through: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """The loss's gradient, averaged over the transforms' copies: the ensemble's, or one member's.
+
+        The logits pass `through` a function on their way to the loss.
+        """
+
+    def logits_at(self, images: Tensor) -> Tensor:
+        """The ensemble's, from a forward pass alone and without the transforms."""
 
 
 class Estimator(Protocol):
@@ -93,13 +123,36 @@ class Loss(Protocol):
         """One value per image, which rises as the model moves away from the label."""
 
 
+@runtime_checkable
+class Anchored(Protocol):
+    """A loss that must know what the surrogates make of the clean images."""
+
+    def anchored(self, clean_logits: Tensor) -> Loss: ...
+
+
+@runtime_checkable
+class Guided(Protocol):
+    """A loss that builds on an earlier attack, whose images it finds in `Batch.guide`."""
+
+    def guide(self, attack: "Attack") -> "Attack": ...
+
+
 class Probe(Protocol):
     """One surrogate's features at a feature loss's layer, with the channels as the second axis."""
 
+    @property
+    def tap(self) -> Rule:
+        """The rule that gives the features."""
+
     def features(self, images: Tensor) -> Tensor: ...
 
-    def feature_gradient(self, images: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
+    def feature_gradient(
+        self, images: Tensor, score: Callable[[Tensor], Tensor], *, transformed: bool = True
+    ) -> Tensor:
         """The gradient, with respect to the features, of a score of the logits."""
+
+    def image_gradient(self, images: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
+        """The same with respect to the images, without the transforms."""
 
 
 @runtime_checkable

@@ -1,9 +1,9 @@
 """Rules say what happens at a site; refinements say which rule goes where."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -14,11 +14,14 @@ from spillover.core.streams import Streams
 # A tensor, or a tuple of them.
 State = Any
 # Values that an estimator sets for one pass, by the class of the rule that reads them.
-Dials = Mapping[type, Tensor]
+Dials = Mapping[type, Any]
 
 
 class Role(Enum):
-    """A forward rule with a `role` carries its site's value out, and the loop makes use of it."""
+    """A forward rule with a `role` carries its site's value out, and the loop makes use of it.
+
+    A rule that reads the clean view may have a `noise`: the deviation of fresh noise on the clean image.
+    """
 
     GIVES_FEATURES = auto()
     READS_CLEAN_VIEW = auto()
@@ -34,7 +37,7 @@ class Pass(NamedTuple):
 
     streams: Streams
     dtype: torch.dtype
-    dial: Tensor | None = None
+    dial: Any = None
     clean: Tensor | None = None
     pool: Tensor | None = None
     fooled: Tensor | None = None
@@ -45,6 +48,25 @@ class Stateless:
 
     def state(self, site: Site, carried: Tensor | None, this: Pass) -> State:
         return ()
+
+
+@dataclass
+class Notebook:
+    """What one member's rules learn from the backward passes of one batch."""
+
+    pages: dict[object, Any] = field(default_factory=dict)
+    # Tensors in this pass's states, each with the function that is to be told its gradient.
+    listeners: list[tuple[Tensor, Callable[[Tensor], None]]] = field(default_factory=list)
+    is_rehearsal: bool = False
+
+
+class KeepsNotes:
+    """A base for rules whose dial is the `Notebook`, or None in a pass that only records or checks.
+
+    If one `rehearses`, every pass is run twice at the same point, and only the second gradient is used.
+    """
+
+    rehearses: ClassVar[bool] = False
 
 
 @runtime_checkable

@@ -1,24 +1,31 @@
 """The gradient of an attack's loss: through its transforms, its surrogates and their rules."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from spillover.core.attack import Attack, Batch, FeatureLoss
+from spillover.core.attack import Anchored, Attack, Batch, FeatureLoss
 from spillover.core.goal import Goal
-from spillover.core.rules import Dials, Pass, Role
+from spillover.core.rules import Dials, KeepsNotes, Notebook, Pass, Role, Rule
 from spillover.core.streams import Streams
 from spillover.core.tensors import image_axes
 from spillover.engine.member import Carried, Cues, Member
 
 # Which copy of each transform.
 Copy = tuple[int, ...]
+_UNTRANSFORMED: Copy = ()
+
+
+class _Request(NamedTuple):
+    chosen: Sequence["_Passes"]
+    dials: Dials
+    through: Callable[[Tensor], Tensor] | None
 
 
 class Gradients:
@@ -29,7 +36,10 @@ class Gradients:
         self.copies = list(product(*(range(transform.copies) for transform in attack.transforms)))
         self.broken = torch.zeros(len(batch.clean), dtype=torch.bool, device=batch.clean.device)
         self._seen: list[Tensor] = []
+        self._losses: list[Tensor] = []
         self._passes = [_Passes(member, self) for member in members]
+        loss = attack.loss
+        self._loss = loss.anchored(self.logits_at(batch.clean)) if isinstance(loss, Anchored) else loss
 
     @property
     def count(self) -> int:
@@ -40,46 +50,93 @@ class Gradients:
         """At the last images, averaged over the copies."""
         return torch.stack(self._seen).mean(0)
 
-    def __call__(self, images: Tensor, *, member: int | None = None, dials: Dials | None = None) -> Tensor:
-        chosen = self._passes if member is None else [self._passes[member]]
+    @property
+    def losses(self) -> Tensor:
+        return torch.stack(self._losses).mean(0)
+
+    @property
+    def probes(self) -> list["_Passes"]:
+        return [passes for passes in self._passes if Role.GIVES_FEATURES in passes.roles]
+
+    def __call__(
+        self,
+        images: Tensor,
+        *,
+        member: int | None = None,
+        dials: Dials | None = None,
+        transformed: bool = True,
+        through: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        request = _Request(self._passes if member is None else [self._passes[member]], dials or {}, through)
+        copies = self.copies if transformed else [_UNTRANSFORMED]
         self._seen.clear()
-        gradient = self._of_copy(images, self.copies[0], chosen, dials or {})
-        for copy in self.copies[1:]:
-            gradient = gradient + self._of_copy(images, copy, chosen, dials or {})
+        self._losses.clear()
+        gradient = self._of_copy(images, copies[0], request)
+        for copy in copies[1:]:
+            gradient = gradient + self._of_copy(images, copy, request)
         largest = gradient.abs().amax(image_axes(gradient))
         self.broken |= ~largest.isfinite() | (largest == 0)
-        return gradient / len(self.copies)
+        return gradient / len(copies)
+
+    def logits_at(self, images: Tensor) -> Tensor:
+        return self.attack.ensemble([passes.glance for passes in self._passes], images)
 
     def close(self) -> None:
         """Free what the passes hold now: they point back here, so the collector would get to them late."""
         self._passes.clear()
 
     def view(self, images: Tensor, copy: Copy, batch: Batch) -> Tensor:
-        for transform, index in zip(self.attack.transforms, copy, strict=True):
+        for transform, index in zip(self.attack.transforms, copy, strict=False):
             images = transform(images, index, batch)
         return images
 
     @torch.enable_grad()
-    def _of_copy(self, images: Tensor, copy: Copy, chosen: Sequence["_Passes"], dials: Dials) -> Tensor:
-        attack, batch = self.attack, self.batch
-        readers = [passes for passes in chosen if copy and Role.READS_CLEAN_VIEW in passes.roles]
-        if readers:
-            clean_view = self.view(batch.clean, copy, replace(batch, streams=batch.streams.fork()))
+    def _of_copy(self, images: Tensor, copy: Copy, request: _Request) -> Tensor:
+        clean_views = self._clean_views(copy, request.chosen)
         images = images.detach().requires_grad_()
-        view = self.view(images, copy, batch)
-        # Recording draws from the streams too, so it must wait until both views have had the same draw.
-        for passes in readers:
-            passes.clean = passes.record(clean_view, batch.streams)
-        if isinstance(attack.loss, FeatureLoss):
-            losses = [passes.feature_loss(attack.loss, view, copy, dials) for passes in chosen]
-            loss = torch.stack(losses).mean(0).sum()
-        else:
-            logits = attack.ensemble([partial(passes.logits, copy, dials) for passes in chosen], view)
-            self._seen.append(logits.detach())
-            loss = attack.loss(logits, batch.labels).sum()
-        if not loss.requires_grad:
+        view = self.view(images, copy, self.batch)
+        # Recording draws from the streams too, so it must wait until all views have had the same draw.
+        for passes in request.chosen:
+            passes.read(clean_views)
+        if any(passes.rehearses for passes in request.chosen):
+            start = view.detach().requires_grad_()
+            self._differentiate(start, start, copy, request, is_rehearsal=True)
+        return self._differentiate(images, view, copy, request)
+
+    def _clean_views(self, copy: Copy, chosen: Sequence["_Passes"]) -> dict[float, Tensor]:
+        """The clean images under the transforms' next draw, at each level of noise that a rule asks for."""
+        batch, levels = self.batch, sorted({level for passes in chosen for level in passes.rereads.values()})
+        noise = batch.streams.normal(batch.clean) if any(levels) else 0
+        return {
+            level: self.view(batch.clean + level * noise, copy, replace(batch, streams=batch.streams.fork()))
+            for level in levels
+        }
+
+    def _differentiate(
+        self, images: Tensor, view: Tensor, copy: Copy, request: _Request, is_rehearsal: bool = False
+    ) -> Tensor:
+        for passes in request.chosen:
+            passes.notebook.is_rehearsal, passes.notebook.listeners = is_rehearsal, []
+        losses = self._losses_at(view, copy, request)
+        losses = -losses if self.attack.targeted else losses
+        self._losses.append(losses.detach())
+        if not losses.requires_grad:
             return torch.zeros_like(images)
-        return torch.autograd.grad(-loss if attack.targeted else loss, images, materialize_grads=True)[0]
+        listeners = [pair for passes in request.chosen for pair in passes.notebook.listeners]
+        sources = [images, *(tap for tap, _ in listeners)]
+        gradient, *heard = torch.autograd.grad(losses.sum(), sources, materialize_grads=True)
+        for (_, tell), each in zip(listeners, heard, strict=True):
+            tell(each.detach())
+        return gradient
+
+    def _losses_at(self, view: Tensor, copy: Copy, request: _Request) -> Tensor:
+        loss, (chosen, dials, through) = self._loss, request
+        if isinstance(loss, FeatureLoss):
+            return torch.stack([passes.feature_loss(loss, view, copy, dials) for passes in chosen]).mean(0)
+        logits = self.attack.ensemble([partial(passes.logits, copy, dials) for passes in chosen], view)
+        logits = through(logits) if through else logits
+        self._seen.append(logits.detach())
+        return loss(logits, self.batch.labels)
 
 
 class _Passes:
@@ -87,7 +144,18 @@ class _Passes:
 
     def __init__(self, member: Member, owner: Gradients) -> None:
         self.member, self.owner, self.gradients = member, owner, 0
-        self.roles = [getattr(rule, "role", None) for _, rule in member.rules]
+        rules = [rule for _, rule in member.rules]
+        self.roles = [getattr(rule, "role", None) for rule in rules]
+        self.notebook = Notebook()
+        self.rehearses = any(isinstance(rule, KeepsNotes) and rule.rehearses for rule in rules)
+        self._notebooks = {type(rule): self.notebook for rule in rules if isinstance(rule, KeepsNotes)}
+        # The rules whose clean values change from pass to pass, with the noise that each asks for.
+        self.rereads: dict[int, float] = {
+            index: noise
+            for index, rule in enumerate(rules)
+            if self.roles[index] is Role.READS_CLEAN_VIEW
+            and ((noise := getattr(rule, "noise", 0.0)) or owner.attack.transforms)
+        }
         self.clean: Carried = []
         self.pool: Carried = []
         self._carried: dict[Copy, Carried] = defaultdict(list)
@@ -100,11 +168,23 @@ class _Passes:
 
     def logits(self, copy: Copy, dials: Dials, images: Tensor) -> Tensor:
         self.gradients += 1
-        batch, cues = self.owner.batch, Cues(dials, self.clean, self.pool, self._fooled.get(copy))
+        cues = Cues({**dials, **self._notebooks}, self.clean, self.pool, self._fooled.get(copy))
+        batch = self.owner.batch
         logits = self.member(images, batch.streams, self._carried[copy], cues)
         if self.clean:
             self._fooled[copy] = Goal(batch.labels, self.owner.attack.targeted).is_met_by(logits.argmax(1))
         return logits
+
+    def read(self, clean_views: Mapping[float, Tensor]) -> None:
+        levels = sorted(set(self.rereads.values()))
+        recorded = {level: self.record(clean_views[level], self.owner.batch.streams) for level in levels}
+        for index, level in self.rereads.items():
+            self.clean[index] = recorded[level][index]
+
+    @torch.enable_grad()
+    def glance(self, images: Tensor) -> Tensor:
+        """Logits from a pass that no rule remembers."""
+        return self.member(images.detach().requires_grad_(), self.owner.batch.streams, []).detach()
 
     @torch.enable_grad()
     def record(self, images: Tensor, streams: Streams) -> Carried:
@@ -137,13 +217,29 @@ class _Passes:
     def features(self, images: Tensor) -> Tensor:
         return self._features_in(self.record(images, self.owner.batch.streams))
 
-    def feature_gradient(self, images: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
-        self.gradients += 1
+    @property
+    def tap(self) -> Rule:
+        return self.member.rules[self.roles.index(Role.GIVES_FEATURES)][1]
+
+    @torch.enable_grad()
+    def feature_gradient(
+        self, images: Tensor, score: Callable[[Tensor], Tensor], *, transformed: bool = True
+    ) -> Tensor:
         batch, (site, rule) = self.owner.batch, self.member.rules[self.roles.index(Role.GIVES_FEATURES)]
         offset = rule.state(site, None, Pass(batch.streams, self.member.dtype))
-        view = self.owner.view(images, self.owner.copies[0], batch).detach().requires_grad_()
-        logits = self.member(view, batch.streams, [], Cues({type(rule): offset}))
-        return torch.autograd.grad(score(logits).sum(), offset, materialize_grads=True)[0].to(images.dtype)
+        view = self.owner.view(images, self.owner.copies[0] if transformed else _UNTRANSFORMED, batch)
+        scores = score(self._probed(view.detach().requires_grad_(), {type(rule): offset}))
+        return torch.autograd.grad(scores.sum(), offset, materialize_grads=True)[0].to(images.dtype)
+
+    @torch.enable_grad()
+    def image_gradient(self, images: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
+        images = images.detach().requires_grad_()
+        return torch.autograd.grad(score(self._probed(images, {})).sum(), images, materialize_grads=True)[0]
+
+    def _probed(self, images: Tensor, dials: Dials) -> Tensor:
+        self.gradients += 1
+        blank = dict.fromkeys(self._notebooks, Notebook(is_rehearsal=True))
+        return self.member(images, self.owner.batch.streams, [], Cues({**dials, **blank}))
 
     def _features_in(self, values: Carried) -> Tensor:
         features = values[self.roles.index(Role.GIVES_FEATURES)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from spillover.core.attack import MAX_GRADIENTS, Attack, Batch, Pool
+from spillover.core.attack import MAX_GRADIENTS, Attack, Batch, Guided, Pool
 from spillover.core.errors import require
 from spillover.core.rules import Rule
 from spillover.core.sites import Site
@@ -62,16 +62,30 @@ def attack_batch(
     budget, size = attack.budget, attack.resolved_step_size
     if start is None:
         start = budget.project(clean + budget.sample(clean, streams), clean) if attack.random_start else clean
+    guide = None
+    if isinstance(attack.loss, Guided):
+        guide = attack_batch(attack.loss.guide(attack), members, clean, labels, streams, pool)
     batch = Batch(
-        clean=clean, current=start, labels=labels, streams=streams, budget=budget, step_size=size, pool=pool
+        clean=clean,
+        current=start,
+        labels=labels,
+        streams=streams,
+        budget=budget,
+        step_size=size,
+        pool=pool,
+        steps=attack.steps,
+        targeted=attack.targeted,
+        guide=guide.adversarial if guide else None,
     )
     with closing(Gradients(attack, members, batch)) as gradients:
-        kept = []
+        kept, spent = [], 0
+        if guide:
+            gradients.broken, spent = guide.broken, guide.gradients_per_image
         for step, images in enumerate(_steps(attack, gradients, batch, watch), 1):
             if step in keep_at:
-                kept.append(Snapshot(step, images, gradients.count))
+                kept.append(Snapshot(step, images, spent + gradients.count))
         broken = gradients.broken | images.isnan().flatten(1).any(1)
-        return Outcome(images, broken, gradients.count, tuple(kept))
+        return Outcome(images, broken, spent + gradients.count, tuple(kept))
 
 
 def _steps(attack: Attack, gradients: Gradients, batch: Batch, watch: Watch | None) -> Iterator[Tensor]:

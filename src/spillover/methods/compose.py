@@ -14,8 +14,8 @@ from spillover.core.options import AttackOptions
 from spillover.core.rules import OnMembers
 from spillover.core.spec import Value, parse_number, parse_spec
 from spillover.core.spec_options import call_with_options
-from spillover.methods.recipe import METHODS, Recipe
-from spillover.methods.registry import find_method
+from spillover.methods.recipe import METHODS, Method, Recipe
+from spillover.methods.registry import find_methods
 
 _SLOTS = ("transforms", "refinements", "before_momentum", "after_sign")
 
@@ -54,7 +54,11 @@ def as_attack(spec: str | Attack, options: AttackOptions) -> Attack:
         return spec
     require(isinstance(spec, str), f"An attack is a spec or an Attack; got {type(spec).__name__}.")
     steps, step_size = options.steps, options.step_size
-    methods = [_named(*each) for each in parse_spec(spec)]
+    methods = [
+        _named(method, {} if place else given)
+        for name, given in parse_spec(spec)
+        for place, method in enumerate(find_methods(name))
+    ]
     methods.sort(key=lambda method: list(METHODS).index(method.name))
     _refuse_clashes(methods)
     settings = _settings(methods)
@@ -67,7 +71,7 @@ def as_attack(spec: str | Attack, options: AttackOptions) -> Attack:
         estimator=settings["estimator"],
         updates=(
             *slots["before_momentum"],
-            parts.Normalize(),
+            *((parts.Normalize(),) if settings["normalize"] else ()),
             *momentum,
             parts.Steepest(),
             *slots["after_sign"],
@@ -92,9 +96,9 @@ def as_attack(spec: str | Attack, options: AttackOptions) -> Attack:
     )
 
 
-def _named(name: str, options: dict[str, Value]) -> _Named:
-    on = options.pop("on", None)
-    recipe = call_with_options(name, find_method(name).build, options)
+def _named(method: Method, options: dict[str, Value]) -> _Named:
+    name, on = method.name, options.pop("on", None)
+    recipe = call_with_options(name, method.build, options)
     if on is None:
         return _Named(name, recipe, None)
     require(recipe.refinements, f"{name} edits no model, so it cannot be put on one member of an ensemble.")
@@ -132,6 +136,7 @@ def _settings(methods: Sequence[_Named]) -> dict[str, Any]:
         "loss": parts.CrossEntropy(),
         "ensemble": parts.LogitMean(),
         "momentum": 1.0,
+        "normalize": True,
         "steps": 10,
         "least_step": 0.0,
         "random_start": False,

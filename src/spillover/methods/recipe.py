@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 class Recipe:
     """Parts add up across a spec. A setting in `fixes` defines the method, so two values are a conflict;
     one in `suggests` gives way. The settings are `estimator`, `loss`, `ensemble`, `momentum`, `steps`,
-    `random_start` and `least_step`, a share of the budget. `refuses` maps other methods to a reason."""
+    `random_start`, `least_step`, a share of the budget, and `normalize`, which is false where the raw
+    gradient joins the momentum. `refuses` maps other methods to a reason."""
 
     transforms: tuple[Transform, ...] = ()
     refinements: tuple[Refinement, ...] = ()

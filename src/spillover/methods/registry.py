@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 
 from spillover.core.errors import SpilloverError, first_line, unknown
 from spillover.methods import catalog  # noqa: F401
+from spillover.methods.aliases import ALIASES, bare
 from spillover.methods.recipe import METHODS, Method, MethodEntry
 
 
@@ -19,12 +20,17 @@ def _load_plugins() -> None:
             ) from error
 
 
-def find_method(name: str) -> Method:
+def find_methods(name: str) -> list[Method]:
+    """The method of that name, or else those that the name stands for in other libraries."""
     if name not in METHODS:
         _load_plugins()
-    if name not in METHODS:
-        raise unknown("attack", name, METHODS)
-    return METHODS[name]
+    if name in METHODS:
+        return [METHODS[name]]
+    meanings = ALIASES | {bare(known): (known,) for known in METHODS}
+    if bare(name) not in meanings:
+        # Among names this short, swapped letters are a better guess than a shared pair of them.
+        raise unknown("attack", name, [each for each in METHODS if sorted(each) == sorted(name)] or METHODS)
+    return [METHODS[each] for each in meanings[bare(name)]]
 
 
 def list_methods() -> list[MethodEntry]:

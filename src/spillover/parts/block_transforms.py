@@ -14,6 +14,7 @@ from torch import Tensor
 from spillover.core.attack import MAX_COPIES, Batch
 from spillover.core.errors import require, require_in
 from spillover.core.tensors import beside
+from spillover.parts.spectra import cosine_basis
 from spillover.parts.warps import painted, sample
 
 _NOISE, _DROP_RATE, _SHRINK, _DROPPED_FREQUENCIES = 16 / 255, 0.1, 0.8, 0.4
@@ -120,9 +121,7 @@ def _resizing(source: int, target: int) -> np.ndarray:
 
 @lru_cache(256)
 def _low_pass(side: int) -> np.ndarray:
-    places = np.arange(side)
-    waves = np.cos(math.pi * places[: side - int(_DROPPED_FREQUENCIES * side), None] * (places + 0.5) / side)
-    waves /= np.linalg.norm(waves, axis=1, keepdims=True)
+    waves = cosine_basis(side)[: side - int(_DROPPED_FREQUENCIES * side)]
     return waves.T @ waves
 
 

@@ -68,3 +68,7 @@ def middle_layer(sites: SiteMap) -> Site:
         if site.kind is Kind.TRUNK and room >= 0 and not is_coarse:
             chosen = site
     return chosen
+
+
+def named_or_middle_layer(sites: SiteMap, layer: str | None) -> Site:
+    return middle_layer(sites) if layer is None else sites.modules([layer])[-1]

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from spillover.core.attack import MAX_COPIES, Batch, Gradient
 from spillover.core.errors import require, require_in
-from spillover.core.tensors import normalised
+from spillover.core.tensors import normalised, unit_length
+from spillover.parts.lengths import published_length
+
+_PUBLISHED_EPS = 16 / 255
 
 
 @dataclass(frozen=True)
@@ -49,3 +52,32 @@ class ReducedVariance:
             member = int(order.integers(gradient_at.members))
             velocity = velocity + normalised(gradient_at(inner, member=member) - at_start[member] + whole)
         return velocity, order
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonWeakness:
+    """CWA, an estimator: step back by the share `retreat` of the budget, then forward on each member in turn.
+
+    `length` is the L2 length of those inner steps at 224 by 224 and 16/255. Their momentum is never reset.
+    """
+
+    retreat: float = 1 / 15
+    length: float = 250.0
+
+    def __post_init__(self) -> None:
+        require_in("CWA's retreat", self.retreat, "(0, 1]")
+        require_in("CWA's length", self.length, "(0, 10000]")
+
+    def __call__(
+        self, gradient_at: Gradient, images: Tensor, velocity: Tensor | None, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        budget, members = batch.budget, gradient_at.members
+        require(members > 1, "CWA seeks what an ensemble has in common, so it needs at least two surrogates.")
+        uphill = budget.steepest(gradient_at(images, through=lambda mean: mean * members))
+        inner = budget.project(images.sub(uphill, alpha=self.retreat * budget.eps), batch.clean)
+        length = published_length(self.length, images) * budget.per_pixel(images) / _PUBLISHED_EPS
+        velocity = torch.zeros_like(images) if velocity is None else velocity
+        for member in range(members):
+            velocity = velocity + unit_length(gradient_at(inner, member=member))
+            inner = budget.project(inner.add(velocity, alpha=length), batch.clean)
+        return inner - images, velocity

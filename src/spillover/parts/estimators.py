@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,6 +48,53 @@ class LookAhead:
             if isinstance(update, Momentum) and velocity is not None:
                 images = images.add(velocity, alpha=batch.pixel_step * update.decay)
         return gradient_at(images), None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlongLastGradient:
+    """EMI: average over points up to `reach` steps either way along the last step's gradient, unclipped."""
+
+    samples: int = 11
+    reach: float = 7.0
+
+    def __post_init__(self) -> None:
+        require_in("EMI's samples", self.samples, f"[2, {MAX_COPIES}]")
+        require_in("EMI's reach", self.reach, "(0, 1000]")
+
+    def __call__(
+        self, gradient_at: Gradient, images: Tensor, last: Tensor | None, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        total, last = torch.zeros_like(images), torch.zeros_like(images) if last is None else last
+        for steps in np.linspace(-self.reach, self.reach, self.samples).tolist():
+            total += gradient_at(images.add(last, alpha=steps * batch.pixel_step))
+        return total / self.samples, normalised(total)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorstNeighbour:
+    """RAP: the gradient at the point within a budget of the images where the attack does worst.
+
+    `rounds` steps without the transforms seek that point. The share `start` of the attack's steps is plain.
+    """
+
+    rounds: int = 8
+    start: float = 0.25
+
+    def __post_init__(self) -> None:
+        require_in("RAP's rounds", self.rounds, f"[1, {MAX_COPIES}]")
+        require_in("RAP's start", self.start, "[0, 1)")
+
+    def __call__(
+        self, gradient_at: Gradient, images: Tensor, state: None, batch: Batch
+    ) -> tuple[Tensor, None]:
+        if batch.progress < self.start:
+            return gradient_at(images), None
+        budget = batch.budget
+        point = budget.project(images + budget.sample(images, batch.streams), images)
+        for _ in range(self.rounds):
+            uphill = budget.steepest(gradient_at(point, transformed=False))
+            point = budget.project(point.sub(uphill, alpha=budget.eps / self.rounds), images)
+        return gradient_at(point), None
 
 
 @dataclass(frozen=True)

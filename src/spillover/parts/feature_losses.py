@@ -1,25 +1,27 @@
 """Losses on one layer's features. `layer` is a module's name; by default one near the middle is chosen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from spillover.core.attack import MAX_COPIES, Attack, Batch, Probe
+from spillover.core.attack import MAX_COPIES, MAX_STEPS, Attack, Batch, Probe
 from spillover.core.errors import require, require_in
 from spillover.core.rules import Binding, Pass, Role
 from spillover.core.sites import Site, SiteMap
 from spillover.core.streams import chance
-from spillover.core.tensors import divide, image_norm, normalised
-from spillover.parts.depth import middle_layer
-from spillover.parts.losses import Logit, odds_against
+from spillover.core.tensors import divide, image_norm, normalised, unit_length
+from spillover.parts.depth import named_or_middle_layer
+from spillover.parts.lengths import published_length
+from spillover.parts.losses import CrossEntropy, Logit, odds_against
+from spillover.parts.updates import Momentum, Normalize, Steepest
 
 _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class _Tap:
+class Tap:
     """Hands out a site's value, channels second. Adding a zero gives the gradient there a place to land."""
 
     channel_axis: int
@@ -27,7 +29,7 @@ class _Tap:
 
     @classmethod
     def at(cls, sites: SiteMap, layer: str | None) -> Binding:
-        site = middle_layer(sites) if layer is None else sites.modules([layer])[-1]
+        site = named_or_middle_layer(sites, layer)
         return Binding([(site, cls(1 if site.channels_first else -1))], {"layer": site.module})
 
     def state(self, site: Site, carried: Tensor | None, this: Pass) -> Tensor:
@@ -39,6 +41,10 @@ class _Tap:
     def forward(self, value: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
         features = value.movedim(self.channel_axis, 1) + zeros
         return features.movedim(1, self.channel_axis), features
+
+
+def _weighted(features: Tensor, weights: Tensor) -> Tensor:
+    return (weights * features).flatten(1).sum(1)
 
 
 def _unit(weights: Tensor) -> Tensor:
@@ -56,7 +62,7 @@ class DisruptFeatures:
         require(not attack.targeted, "FDA never looks at a label, so it cannot aim at a target.")
 
     def bind(self, sites: SiteMap) -> Binding:
-        return _Tap.at(sites, self.layer)
+        return Tap.at(sites, self.layer)
 
     def reference(self, probe: Probe, batch: Batch) -> Tensor:
         clean = probe.features(batch.clean)
@@ -80,7 +86,7 @@ class FeatureImportance:
         require_in("FIA's drop", self.drop, "[0, 1)")
 
     def bind(self, sites: SiteMap) -> Binding:
-        return _Tap.at(sites, self.layer)
+        return Tap.at(sites, self.layer)
 
     def reference(self, probe: Probe, batch: Batch) -> Tensor:
         def sample() -> Tensor:
@@ -90,7 +96,65 @@ class FeatureImportance:
         return _unit(sum((sample() for _ in range(self.samples - 1)), sample()))
 
     def __call__(self, features: Tensor, weights: Tensor) -> Tensor:
-        return -(weights * features).flatten(1).sum(1)
+        return -_weighted(features, weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FittedImportance:
+    """BFA: FIA, with weights from images that each lie `length` along the gradient at the one before."""
+
+    layer: str | None = None
+    samples: int = 30
+    length: float = 28.0
+
+    def __post_init__(self) -> None:
+        require_in("BFA's samples", self.samples, f"[1, {MAX_COPIES}]")
+        require_in("BFA's length", self.length, "(0, 1000]")
+
+    def bind(self, sites: SiteMap) -> Binding:
+        return Tap.at(sites, self.layer)
+
+    def reference(self, probe: Probe, batch: Batch) -> Tensor:
+        point, length, total = batch.clean, published_length(self.length, batch.clean), None
+        for _ in range(self.samples):
+            gradient = probe.image_gradient(point, lambda logits: CrossEntropy()(logits, batch.labels))
+            point = batch.clean.add(unit_length(gradient), alpha=length)
+            weights = probe.feature_gradient(point, lambda logits: -Logit()(logits, batch.labels))
+            total = weights if total is None else total + weights
+        assert total is not None
+        return _unit(total)
+
+    def __call__(self, features: Tensor, weights: Tensor) -> Tensor:
+        return -_weighted(features, weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtendGuide:
+    """ILA: move the features as far as possible the way that `steps` steps of MI moved them."""
+
+    layer: str | None = None
+    steps: int = 10
+    momentum: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_in("The steps of ILA's guide", self.steps, f"[1, {MAX_STEPS}]")
+        require_in("The momentum of ILA's guide", self.momentum, "[0, 2]")
+
+    def bind(self, sites: SiteMap) -> Binding:
+        return Tap.at(sites, self.layer)
+
+    def guide(self, attack: Attack) -> Attack:
+        updates = Normalize(), Momentum(self.momentum), Steepest()
+        return replace(attack, loss=CrossEntropy(), updates=updates, steps=self.steps, step_size=None)
+
+    def reference(self, probe: Probe, batch: Batch) -> Tensor:
+        assert batch.guide is not None
+        moved = probe.features(batch.guide) - probe.features(batch.clean)
+        # A targeted attack lowers its loss, and its guide has already gone the right way.
+        return _unit(-moved if batch.targeted else moved)
+
+    def __call__(self, features: Tensor, direction: Tensor) -> Tensor:
+        return _weighted(features, direction)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +175,7 @@ class NeuronAttribution:
         require_in("NAA's negative weight", self.negative, "[0, 100]")
 
     def bind(self, sites: SiteMap) -> Binding:
-        return _Tap.at(sites, self.layer)
+        return Tap.at(sites, self.layer)
 
     def reference(self, probe: Probe, batch: Batch) -> tuple[Tensor, Tensor]:
         def probability(logits: Tensor) -> Tensor:

@@ -1,17 +1,22 @@
 """Mix clean features into the adversarial ones. While those are being recorded, the rules change nothing."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from spillover.core.attack import Attack
 from spillover.core.errors import require, require_in
-from spillover.core.rules import Binding, Pass, Role
+from spillover.core.rules import Binding, KeepsNotes, Pass, Role
 from spillover.core.sites import Kind, Site, SiteMap
 from spillover.core.streams import centred, chance
-from spillover.core.tensors import beside, image_mean
+from spillover.core.tensors import beside, image_mean, image_norm
+from spillover.parts.depth import named_or_middle_layer
+
+_SHORTEST_CHANGE = 1e-7
 
 
 def _zeros(this: Pass, shape: tuple[int, ...]) -> Tensor:
@@ -97,15 +102,87 @@ class MixCleanFeatures:
         return Binding([(site, self) for site in small])
 
     def state(self, site: Site, carried: Tensor | None, this: Pass) -> tuple[Tensor, Tensor]:
+        return self.draw(site, this)[:2]
+
+    def draw(self, site: Site, this: Pass) -> tuple[Tensor, Tensor, np.ndarray]:
+        """The features to blend in, their shares, and the rows in which the layer fires."""
         if this.clean is None or this.pool is None:
-            return _zeros(this, site.shape), _zeros(this, site.per_channel)
+            return _zeros(this, site.shape), _zeros(this, site.per_channel), np.arange(0)
         draws, partners = this.streams.fractions(2), this.clean
         fires, picks = draws[:, 0] < self.probability, (draws[:, 1] * (len(this.pool) + 1)).astype(int)
         if len(rows := (fires & (picks < len(this.pool))).nonzero()[0]):
             partners = partners.clone()
             partners[beside(partners, rows)] = this.pool[beside(partners, picks[rows])]
         shares = self.weight * this.streams.fractions(*site.per_channel).T * fires
-        return partners, beside(partners, shares.T).contiguous()
+        return partners, beside(partners, shares.T).contiguous(), fires.nonzero()[0]
+
+    def forward(self, value: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        return value.lerp(*state), value.detach()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneFeatures(KeepsNotes):
+    """FTM: CFM, after adding a learned change whose length is `strength` times that of the features.
+
+    Where a layer fires, its change takes a step against the attack.
+    """
+
+    mixing: MixCleanFeatures = MixCleanFeatures()
+    strength: float = 0.01
+    role: ClassVar[Role] = Role.READS_CLEAN_AND_POOL
+
+    def __post_init__(self) -> None:
+        require_in("FTM's strength", self.strength, "(0, 1]")
+
+    def bind(self, sites: SiteMap) -> Binding:
+        return Binding([(site, self) for site, _ in self.mixing.bind(sites).rules])
+
+    def state(self, site: Site, carried: Tensor | None, this: Pass) -> tuple[Tensor, ...]:
+        partners, shares, rows = self.mixing.draw(site, this)
+        pages: dict[object, Any] = this.dial.pages if this.dial else {}
+        # The change is kept as a push and a gain, so that only the rows that fire need rescaling.
+        if (self, site) not in pages:
+            exact = torch.promote_types(this.dtype, torch.float32)
+            gains = torch.full_like(shares.flatten(1)[:, 0], self.strength / _SHORTEST_CHANGE, dtype=exact)
+            pages[self, site] = _zeros(this, site.shape), gains.view(-1, *[1] * len(site.shape))
+        push, gains = pages[self, site]
+        tap = push.detach().requires_grad_()
+        if len(rows):
+            this.dial.listeners.append((tap, partial(self._learn, push, gains, beside(push, rows))))
+        return tap, partners, shares
+
+    def _learn(self, push: Tensor, gains: Tensor, rows: Tensor, gradient: Tensor) -> None:
+        change = push[rows] / gains[rows] - gradient[rows] * gains[rows]
+        gains[rows] = self.strength / (image_norm(change) + _SHORTEST_CHANGE)
+        push[rows] = (change * gains[rows]).to(push.dtype)
+
+    def forward(self, value: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        push, partners, shares = state
+        return value.addcmul(push, image_norm(value.detach())).lerp(partners, shares), value.detach()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecayFeatures:
+    """ILPD: keep the share `keep` of one layer's features, and take the rest from a noisy clean image."""
+
+    layer: str | None = None
+    keep: float = 0.1
+    noise: float = 0.05
+    role: ClassVar[Role] = Role.READS_CLEAN_VIEW
+
+    def __post_init__(self) -> None:
+        require_in("ILPD's share", self.keep, "(0, 1)")
+        require_in("ILPD's noise", self.noise, "[0, 1]")
+
+    def bind(self, sites: SiteMap) -> Binding:
+        site = named_or_middle_layer(sites, self.layer)
+        return Binding([(site, self)], {"layer": site.module})
+
+    def state(self, site: Site, carried: Tensor | None, this: Pass) -> tuple[Tensor, Tensor]:
+        share = _zeros(this, (1,) * len(site.shape))
+        return (
+            (_zeros(this, site.shape), share) if this.clean is None else (this.clean, share + 1 - self.keep)
+        )
 
     def forward(self, value: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         return value.lerp(*state), value.detach()

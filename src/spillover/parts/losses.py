@@ -1,15 +1,20 @@
 """Losses, one value per image."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spillover.core.attack import Loss
 from spillover.core.errors import require_in
 from spillover.core.goal import Goal
 
 _SUREST = 20
+_LEAST_LEAD = 1e-4
+# How far inside the Poincaré ball the label lies.
+_INSET = 1e-5
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,39 @@ class TemperedCrossEntropy:
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
         return CrossEntropy()(logits / self.temperature, labels)
+
+
+@dataclass(frozen=True)
+class CalibratedCrossEntropy:
+    """Of the logits over the top logit's lead, which counts as a constant. So it never saturates."""
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        first, second = logits.detach().topk(2).values.split(1, 1)
+        return CrossEntropy()(logits / (first - second).clamp(min=_LEAST_LEAD), labels)
+
+
+@dataclass(frozen=True)
+class PoincareTriplet:
+    """Po+Trip: the hyperbolic distance to the label, and a hinge that leaves the clean image's class."""
+
+    weight: float = 0.01
+    margin: float = 0.007
+
+    def __post_init__(self) -> None:
+        require_in("The triplet's weight", self.weight, "[0, 100]")
+        require_in("The triplet's margin", self.margin, "[0, 1]")
+
+    def anchored(self, clean_logits: Tensor) -> Loss:
+        return partial(self, origins=clean_logits.argmax(1))
+
+    def __call__(self, logits: Tensor, labels: Tensor, origins: Tensor | None = None) -> Tensor:
+        point = F.normalize(logits, p=1)
+        corner = torch.zeros_like(point).scatter(1, labels[:, None], 1 - _INSET)
+        room = (1 - point.square().sum(1)) * _INSET * (2 - _INSET)
+        distance = torch.acosh(1 + 2 * (point - corner).square().sum(1) / room)
+        sizes = F.normalize(logits).abs()
+        lead = of_label(sizes, labels if origins is None else origins) - of_label(sizes, labels)
+        return distance + self.weight * (lead + self.margin).relu()
 
 
 @dataclass(frozen=True)

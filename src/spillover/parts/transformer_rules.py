@@ -40,15 +40,29 @@ class Blocks:
         return found
 
 
-def _tokens(gradient: Tensor, channels_first: bool) -> Tensor:
+def as_tokens(gradient: Tensor, channels_first: bool) -> Tensor:
     """As (image, token, channel)."""
     return (
         gradient.flatten(2).mT if channels_first else gradient.reshape(len(gradient), -1, gradient.shape[-1])
     )
 
 
-def _like(tokens: Tensor, gradient: Tensor, channels_first: bool) -> Tensor:
+def from_tokens(tokens: Tensor, gradient: Tensor, channels_first: bool) -> Tensor:
     return (tokens.mT if channels_first else tokens).reshape(gradient.shape)
+
+
+def extreme_places(maps: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """The rows, and the columns, of each map's largest and smallest entry."""
+    # Values first and places only within one row: a search for places is several times slower.
+    rows = [maps.amax(-1).argmax(-1), maps.amin(-1).argmin(-1)]
+    high, low = (maps.take_along_dim(row[..., None, None], -2)[..., 0, :] for row in rows)
+    return rows, [high.argmax(-1), low.argmin(-1)]
+
+
+def between_extremes(tokens: Tensor) -> Tensor:
+    """Zero at each channel's extreme tokens, and one between them."""
+    below, above = tokens.amax(1, keepdim=True) - tokens, tokens - tokens.amin(1, keepdim=True)
+    return below.sign_().mul_(above.sign_())
 
 
 def _without(size: int, places: Sequence[Tensor], like: Tensor) -> Tensor:
@@ -98,11 +112,9 @@ class _DropRowsAndColumns(Stateless):
 
     def backward(self, flow: Flow, state: State) -> Tensor:
         gradient = flow.input_gradient
-        # Values first and places only within one row: a search for places is several times slower.
-        rows = [gradient.amax(-1).argmax(-1), gradient.amin(-1).argmin(-1)]
-        high, low = (gradient.take_along_dim(row[..., None, None], -2)[..., 0, :] for row in rows)
+        rows, columns = extreme_places(gradient)
         kept_rows = _without(gradient.shape[-2], rows, gradient) * self.scale
-        kept_columns = _without(gradient.shape[-1], [high.argmax(-1), low.argmin(-1)], gradient)
+        kept_columns = _without(gradient.shape[-1], columns, gradient)
         return (gradient * kept_rows[..., None]).mul_(kept_columns[..., None, :])
 
 
@@ -112,14 +124,9 @@ class _DropTokens(Stateless):
     channels_first: bool
 
     def backward(self, flow: Flow, state: State) -> Tensor:
-        tokens = _tokens(flow.input_gradient, self.channels_first)
-        # The product of these signs is zero at a channel's extremes, and one between them.
-        kept = (
-            (tokens.amax(1, keepdim=True) - tokens)
-            .sign_()
-            .mul_((tokens - tokens.amin(1, keepdim=True)).sign_())
-        )
-        return _like(kept.mul_(tokens).mul_(self.scale), flow.input_gradient, self.channels_first)
+        tokens = as_tokens(flow.input_gradient, self.channels_first)
+        kept = between_extremes(tokens)
+        return from_tokens(kept.mul_(tokens).mul_(self.scale), flow.input_gradient, self.channels_first)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,12 +154,12 @@ class _DampChannels(Stateless):
     channels_first: bool
 
     def backward(self, flow: Flow, state: State) -> Tensor:
-        tokens = _tokens(flow.input_gradient, self.channels_first)
+        tokens = as_tokens(flow.input_gradient, self.channels_first)
         sizes = tokens.abs().mean(1, keepdim=True)
         deviation, mean = torch.std_mean(sizes, 2, correction=0, keepdim=True)
         stands_out = (sizes > mean + self.threshold * deviation) | (deviation == 0)
         factors = torch.where(stands_out, 1, divide((sizes - mean).abs(), deviation).tanh())
-        return _like(tokens * factors, flow.input_gradient, self.channels_first)
+        return from_tokens(tokens * factors, flow.input_gradient, self.channels_first)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,11 +11,11 @@ from spillover.core.numerics import where_supported
 from spillover.core.tensors import beside
 
 
-def sample(images: Tensor, rows: Tensor, columns: Tensor, mode: str) -> Tensor:
+def sample(images: Tensor, rows: Tensor, columns: Tensor, mode: str, outside: str = "border") -> Tensor:
     """Read the images at pixel coordinates that broadcast to (batch, height, width)."""
     axes = ((2 * at + 1) / size - 1 for at, size in ((columns, images.shape[3]), (rows, images.shape[2])))
     grid = torch.stack(torch.broadcast_tensors(*axes), 3)
-    read = partial(F.grid_sample, mode=mode, padding_mode="border", align_corners=False)
+    read = partial(F.grid_sample, mode=mode, padding_mode=outside, align_corners=False)
     return where_supported("grid_sampler_2d_backward", read, images, grid)
 
 

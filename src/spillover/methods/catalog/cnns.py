@@ -87,3 +87,12 @@ def cfm(*, probability: float = 0.1, weight: float = 0.75) -> Recipe:
         refinements=(parts.MixCleanFeatures(probability=probability, weight=weight),),
         refuses={"dhf": "each would mix clean features that the other has already changed"},
     )
+
+
+@method(paper="Li et al., NeurIPS 2023", gradients=100, needs="a graph")
+def ilpd(*, layer: str | None = None, keep: float = 0.1, noise: float = 0.05) -> Recipe:
+    """Shrink the change in one layer's features, over 100 steps without momentum."""
+    return Recipe(
+        refinements=(parts.DecayFeatures(layer=layer, keep=keep, noise=noise),),
+        suggests={"momentum": 0.0, "steps": 100, "least_step": LONG_STEP},
+    )

@@ -50,6 +50,13 @@ def vmi(*, samples: int = 20, radius: float = 1.5, momentum: float = 1.0) -> Rec
     return Recipe(fixes={"estimator": estimator, "momentum": momentum})
 
 
+@method(paper="Wang et al., BMVC 2021", gradients=110)
+def emi(*, samples: int = 11, reach: float = 7.0, momentum: float = 1.0) -> Recipe:
+    """Average over points along the last step's gradient."""
+    estimator = parts.AlongLastGradient(samples=samples, reach=reach)
+    return Recipe(fixes={"estimator": estimator, "momentum": momentum})
+
+
 @method(paper="Zhu et al., ICCV 2023", gradients=210)
 def gra(*, samples: int = 20, radius: float = 3.5, decay: float = 0.94, momentum: float = 1.0) -> Recipe:
     """Blend the gradient with its neighbours', and shorten steps that flip."""
@@ -70,6 +77,13 @@ def svre(*, rounds: int | None = None) -> Recipe:
     return Recipe(fixes={"estimator": parts.ReducedVariance(rounds)})
 
 
+@method(paper="Chen et al., ICLR 2024", gradients=40, needs="two or more surrogates")
+def cwa(*, retreat: float = 1 / 15, length: float = 250.0) -> Recipe:
+    """Seek a weakness that is flat and common to an ensemble, with steps of a fifth of the budget."""
+    estimator = parts.CommonWeakness(retreat=retreat, length=length)
+    return Recipe(fixes={"estimator": estimator}, suggests={"least_step": 0.2})
+
+
 @method(paper="Operator-Perturbation-based Stochastic optimization, CVPR 2025", gradients=2010)
 def ops(*, noises: int = 10, operators: int = 20) -> Recipe:
     """Average over random noises and random chains of image operators."""
@@ -87,3 +101,12 @@ def mef(*, samples: int = 20, radius: float = 2.0, push: float = 0.15, decay: fl
 def pgn(*, samples: int = 20, radius: float = 3.0) -> Recipe:
     """Seek a flat maximum by penalising the gradient's norm."""
     return Recipe(fixes={"estimator": parts.FlatGradient(parts.Neighbourhood(samples, radius))})
+
+
+@method(paper="Qin et al., NeurIPS 2022", gradients=2800)
+def rap(*, rounds: int = 8, start: float = 0.25) -> Recipe:
+    """Take each late gradient at the nearby point where the attack does worst, over 400 steps."""
+    return Recipe(
+        fixes={"estimator": parts.WorstNeighbour(rounds=rounds, start=start)},
+        suggests={"steps": 400, "least_step": LONG_STEP},
+    )

@@ -17,6 +17,12 @@ def si(*, copies: int = 5) -> Recipe:
     return Recipe(transforms=(parts.Darken(copies),))
 
 
+@method(paper="Long et al., ECCV 2022", gradients=200)
+def ssa(*, copies: int = 20, spread: float = 0.5, noise: float = 16 / 255) -> Recipe:
+    """Average over noisy copies whose spectra are scaled at random."""
+    return Recipe(transforms=(parts.JitterSpectrum(copies=copies, spread=spread, noise=noise),))
+
+
 @method(paper="Wang et al., ICCV 2023", gradients=200)
 def sia(*, copies: int = 20, blocks: int = 3, operations: int = 10) -> Recipe:
     """Change each block of the image by its own random operation."""
@@ -52,3 +58,21 @@ def pd() -> Recipe:
         after_sign=(parts.SpillToNeighbours(amplification=2.5, spill=0.5),),
         fixes={"momentum": 1.0},
     )
+
+
+@method(paper="Zou et al., ECCV 2020", gradients=50)
+def dem(*, ratios: tuple[float, ...] = (1.14, 1.27, 1.4, 1.53, 1.66)) -> Recipe:
+    """Average the logits of DI views at several scales, and step by the whole budget."""
+    return Recipe(fixes={"estimator": parts.FusedScales(ratios)}, suggests={"least_step": 1.0})
+
+
+@method(paper="Lin et al., AAAI 2024", gradients=400)
+def decowa(*, samples: int = 20, reach: float = 1.0, rate: float = 0.01) -> Recipe:
+    """Average over smooth warps, each first adjusted to suit the model."""
+    return Recipe(fixes={"estimator": parts.EasedWarps(samples=samples, reach=reach, rate=rate)})
+
+
+@method(paper="Zhu et al., CVPR 2024", gradients=1000)
+def l2t(*, pairs: int = 3, samples: int = 100, rate: float = 0.01) -> Recipe:
+    """Average over pairs of image operations, and learn which to draw."""
+    return Recipe(fixes={"estimator": parts.LearnedOperations(pairs=pairs, samples=samples, rate=rate)})
