@@ -16,13 +16,14 @@ PRECISIONS = ("auto", "fp32", "bf16", "int8")
 
 # Below this many forward operations, a job ends before a capture has paid for itself.
 _WORTH_CAPTURING = {"cpu": 5e10, "cuda": 5e15}
-# Multiplications per converted value from which int8 beats bf16, and fp32. Thinner layers than these
-# gain little, and a CNN's first ones lose much of their gradient to rounding.
+# Multiplications per converted value from which int8 beats bf16; and from which it beats fp32, or bf16 once
+# its conversions are compiled. Thinner layers gain little, and lose much of a CNN's gradient to rounding.
 _INT8_OVER_BF16, _INT8_OVER_FP32 = 300, 100
 _INT8_SHARE = 0.35
-# Rough seconds on two CPU cores: what fusing saves per value and pass, and what compiling costs.
+# Rough seconds on two CPU cores: what fusing saves per value and pass, and what compiling costs. That cost lies
+# between a first and a cached compilation's, since the cache must not change the plan and with it the pixels.
 _SAVED_PER_INT8_VALUE, _SAVED_PER_RULE_VALUE = 0.3e-9, 0.3e-9
-_COMPILER_START, _COMPILING_PER_LAYER = 12.0, 1.2
+_COMPILER_START, _COMPILING_PER_LAYER = 8.0, 0.7
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,23 @@ def candidates(
     formats = ["bf16", "fp32"] if precision == "bf16" or (precision != "fp32" and can.fast_bf16) else ["fp32"]
     if graph is None:
         return [Plan(name) for name in formats]
-    int8_from = _INT8_OVER_BF16 if can.fast_bf16 else _INT8_OVER_FP32
-    if (precision == "int8" and can.exact_int8) or (
-        precision == "auto" and can.fast_int8 and _suits_int8(graph, int8_from)
-    ):
+    if (precision == "int8" and can.exact_int8) or (precision == "auto" and can.fast_int8):
         formats.insert(0, "int8")
     plans = []
     for name in formats:
         compiles = _repays_compiling(work, graph, rule_values, name) if compile is None else compile
         plans += [Plan(name, True, compiled) for compiled in ((True, False) if compiles else (False,))]
-    return plans
+    return [
+        plan
+        for plan in plans
+        if plan.precision != "int8"
+        or precision == "int8"
+        or _suits_int8(graph, _thresholds(can.fast_bf16, plan.compiled)[0])
+    ]
+
+
+def _thresholds(in_bf16: bool, compiled: bool) -> tuple[float, ...]:
+    return (_INT8_OVER_BF16, _INT8_OVER_FP32) if in_bf16 and not compiled else (_INT8_OVER_FP32,)
 
 
 def _suits_int8(graph: Graph, int8_from: float) -> bool:
@@ -75,10 +83,9 @@ def _suits_int8(graph: Graph, int8_from: float) -> bool:
     return gaining > _INT8_SHARE * sum(cost.multiplications for cost in costs)
 
 
-def _int8_from(graph: Graph, in_bf16: bool) -> float:
+def _int8_from(graph: Graph, in_bf16: bool, compiled: bool) -> float:
     """Only a user who asks for int8 gets past the first threshold."""
-    thresholds = (_INT8_OVER_BF16, _INT8_OVER_FP32) if in_bf16 else (_INT8_OVER_FP32,)
-    return next((threshold for threshold in thresholds if _suits_int8(graph, threshold)), 0)
+    return next((each for each in _thresholds(in_bf16, compiled) if _suits_int8(graph, each)), 0)
 
 
 def _repays_compiling(work: Workload, graph: Graph, rule_values: int, precision: str) -> bool:
@@ -88,7 +95,7 @@ def _repays_compiling(work: Workload, graph: Graph, rule_values: int, precision:
     # With AVX2 alone, compiled conversions to int8 are no faster than torch's own.
     if precision == "int8" and abilities(work.device).wide_vectors:
         in_bf16 = abilities(work.device).fast_bf16
-        int8_from = _int8_from(graph, in_bf16)
+        int8_from = _int8_from(graph, in_bf16, compiled=True)
         converted = sum(cost.values for cost in layer_costs(graph) if cost.gains_from_int8(int8_from))
         saved += converted * _SAVED_PER_INT8_VALUE * (1 if in_bf16 else 2)
     saved *= work.passes
@@ -101,7 +108,7 @@ def lowering(plan: Plan, graph: Graph, device: torch.device, dtype: torch.dtype)
     return Lowering(
         dtype=torch.bfloat16 if in_bf16 else dtype,
         packed=can.packed_bf16 if in_bf16 else can.packed and dtype == torch.float32,
-        int8_from=_int8_from(graph, in_bf16) if plan.precision == "int8" else math.inf,
+        int8_from=_int8_from(graph, in_bf16, plan.compiled) if plan.precision == "int8" else math.inf,
         # On a CPU the fused bf16 kernel is several times slower than its parts.
         fused_attention=not (in_bf16 and device.type == "cpu"),
     )

@@ -24,6 +24,8 @@ from spillover.graph.cuda import Forward, Replayed
 from spillover.graph.hardware import abilities
 from spillover.graph.precision import lower
 from spillover.graph.program import Program
+from spillover.graph.pruning import prune
+from spillover.parts.path_rules import folded
 from spillover.store.records import PreparedEntry
 
 # Rounding alone takes a deep ReLU network to about 0.6; a faulty kernel gives about 0.
@@ -45,9 +47,10 @@ class Surrogate:
             self.forward = network.uncaptured(self.dtype)
             return
         how = lowering(plan, network.graph, network.device, network.dtype)
-        graph = lower(network.with_rules(rules), how)
+        self.rules = folded(rules, keeps_zeros=plan.compiled)
+        graph = lower(prune(network.with_rules(self.rules)), how)
         self.dtype = how.dtype
-        self.forward = compile_program(graph, network.device) if plan.compiled else Program(graph)
+        self.forward = compile_program(graph, network.device, how.dtype) if plan.compiled else Program(graph)
         if plan.compiled and network.device.type == "cuda":
             self.forward = Replayed(self.forward)
 

@@ -5,7 +5,6 @@ from operator import getitem
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from spillover.graph.nodes import (
@@ -17,23 +16,29 @@ from spillover.graph.nodes import (
     value_of,
 )
 from spillover.graph.program import Block, Program, computations, extract
+from spillover.graph.substitutes import substitute
 
 _SMALLEST_BLOCK = 5
+# Fuse multiplications with sums, and keep a long formula in registers.
+_CPU_OPTIONS: dict[str, Any] = {
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "realize_opcount_threshold": 150,
+}
 
 
-def compile_program(source: Graph, device: torch.device) -> Program:
+def compile_program(source: Graph, device: torch.device, dtype: torch.dtype) -> Program:
     """Compilation itself happens during the first pass, which raises if it cannot be done."""
     graph, _ = copy_graph(source)
     if device.type == "cpu":
-        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
-            node.target = _relu
+        substitute(graph, dtype)
+    options = _CPU_OPTIONS if device.type == "cpu" else None
     shared: dict[object, Callable[..., Sequence[Any]]] = {}
     blocks = []
     for nodes in split(graph):
         block = extract(nodes)
         key = likeness(block)
         if key not in shared:
-            shared[key] = torch.compile(block.run, dynamic=False, fullgraph=True)
+            shared[key] = torch.compile(block.run, dynamic=False, fullgraph=True, options=options)
         blocks.append(block._replace(run=shared[key]))
     return Program(graph, blocks)
 
@@ -62,21 +67,3 @@ def split(graph: Graph) -> list[list[Node]]:
                 blocks.append([])
             unread[node] = readers
     return [block for block in blocks if block]
-
-
-def _relu(values: Tensor) -> Tensor:
-    return _Relu.apply(values)
-
-
-class _Relu(torch.autograd.Function):
-    """The compiler would save ReLU's mask as booleans, which its CPU code stores and loads one by one."""
-
-    @staticmethod
-    def forward(context: Any, values: Tensor) -> Tensor:
-        result = values.relu()
-        context.save_for_backward(result)
-        return result
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return gradient * (context.saved_tensors[0] * 1e30).clamp(max=1)

@@ -23,13 +23,18 @@ class LayerCost(NamedTuple):
         return self.is_dense and self.multiplications >= int8_from * self.values
 
 
+def layer_cost(node: Node) -> LayerCost | None:
+    if not ((layer := layer_of(node)) and is_tensor(node)):
+        return None
+    written = _values(node)
+    source = node.all_input_nodes[-1]
+    read = _values(source) if is_tensor(source) else written
+    is_dense = layer.window is None or layer.window.groups == 1
+    return LayerCost(written * layer.weight[0].numel(), read + written, is_dense)
+
+
 def layer_costs(graph: Graph) -> Iterator[LayerCost]:
-    for node in graph.nodes:
-        if (layer := layer_of(node)) and is_tensor(node):
-            written = _values(node)
-            read = _values(node.args[1]) if is_tensor(node.args[1]) else written
-            is_dense = layer.window is None or layer.window.groups == 1
-            yield LayerCost(written * layer.weight[0].numel(), read + written, is_dense)
+    return filter(None, map(layer_cost, graph.nodes))
 
 
 def _values(node: Node) -> int:

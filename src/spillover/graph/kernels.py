@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spillover.core.compiled import computed_once
 from spillover.core.sites import Window
 
 # Only unsigned int8 inputs have fast kernels, and oneDNN's own zero point costs up to half the speed.
@@ -109,8 +110,25 @@ class Int8Kernel:
 
     def __call__(self, values: Tensor, bias: Tensor | None = None) -> Tensor:
         # All in one dtype, since mixing them costs a copy. 126 leaves room for bf16's rounding.
-        largest = values.amax(self.axes, keepdim=True).maximum(-values.amin(self.axes, keepdim=True))
-        gain = 126 / largest.clamp(min=1e-35)
-        levels = (values * gain).round_().add_(_SHIFT).to(torch.uint8)
+        gain = computed_once(126 / _largest(values.abs(), self.axes).clamp(min=1e-35))
+        levels = _shifted((values * gain).round_())
         result = self.kernel(levels, self.unshift, values.dtype)
+        if torch.compiler.is_compiling():
+            # Compiled code multiplies faster than it divides, and has the digits for a reciprocal.
+            scaled = result * computed_once(gain.float().reciprocal())
+            return (scaled if bias is None else scaled + bias).to(values.dtype)
         return result.div_(gain) if bias is None else torch.addcdiv(bias, result, gain)
+
+
+def _largest(magnitudes: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Magnitudes are in the order of their bits, and torch compares integers far faster than bf16."""
+    if magnitudes.dtype != torch.bfloat16 or torch.compiler.is_compiling():
+        return magnitudes.amax(axes, keepdim=True)
+    return magnitudes.view(torch.int16).amax(axes, keepdim=True).view(torch.bfloat16)
+
+
+def _shifted(levels: Tensor) -> Tensor:
+    """Torch's own conversion to unsigned bytes is ten times slower than to signed ones."""
+    if torch.compiler.is_compiling():
+        return (levels + _SHIFT).to(torch.uint8)
+    return levels.to(torch.int8).view(torch.uint8).add_(_SHIFT)

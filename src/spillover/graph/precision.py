@@ -40,7 +40,9 @@ class Lowering:
 def lower(source: Graph, lowering: Lowering) -> Graph:
     graph, _ = copy_graph(source)
     for node in list(graph.nodes):
-        if is_constant(node):
+        if is_constant(node) and not node.users:
+            graph.erase_node(node)
+        elif is_constant(node):
             how = replace(lowering, int8_from=torch.inf) if _is_head(node) else lowering
             node.meta["constant"] = _lower_constant(value_of(node), how)
         elif operator_name(node) == FUSED_ATTENTION and not lowering.fused_attention:
@@ -54,6 +56,8 @@ def lower(source: Graph, lowering: Lowering) -> Graph:
 
 def _is_head(node: Node) -> bool:
     """A once-per-image layer costs little, and int8 would erase the loss's pull to unlikely classes."""
+    if node.meta.get("few_tokens"):
+        return True
     layer = value_of(node)
     outputs = (math.prod(shape_for_one_image(user)) for user in node.users)
     return isinstance(layer, Layer) and all(count == len(layer.weight) for count in outputs)

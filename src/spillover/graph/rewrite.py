@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from operator import getitem
 
+import torch
 from torch.fx import Graph, Node
 
 from spillover.core.errors import require
 from spillover.core.rules import BackwardRule, ForwardRule, Rule, TwinRule
+from spillover.core.shortcuts import shortcuts_of
 from spillover.core.sites import Kind, Site
 from spillover.graph.attention import FUSED_ATTENTION, LINEAR_ATTENTION, regroup, unfuse
 from spillover.graph.dataflow import image_share
@@ -148,6 +150,8 @@ def _reroute(
             operand = int(node.target is run_layer)
             both = graph.call_function(enter_operator, (node.args[operand], *chain))
             source, tap = (graph.call_function(getitem, (both, index)) for index in range(2))
+            if shortcuts_of(rules[0]).replaces_gradient:
+                source = graph.call_function(torch.detach, (source,))
             node.update_arg(operand, source)
     if is_operator:
         with graph.inserting_after(node):

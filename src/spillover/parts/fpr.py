@@ -1,5 +1,6 @@
 """Forward Propagation Refinement (CVPR 2025): attention map diversification and momentum token embedding."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from spillover.core.errors import require, require_in
 from spillover.core.rules import Binding, Pass
+from spillover.core.shortcuts import Shortcuts
 from spillover.core.sites import Kind, Site, SiteMap
 from spillover.core.streams import centred
 
@@ -87,6 +89,7 @@ class TokenMomentum:
     decay: float | None = None
     blocks: tuple[int, ...] | None = None
     modules: tuple[str, ...] = ()
+    shortcuts = Shortcuts(keeps_to_tokens=math.inf, reads_all_tokens=False)
 
     def __post_init__(self) -> None:
         require_in("MTE's scale", self.scale, "(0, 2]")

@@ -1,5 +1,6 @@
 """The rules that a backward path can weight, and the sites that each one fits."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,11 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spillover.core.rules import Flow, Pass
+from spillover.core.rules import BackwardRule, Flow, Pass, Rule, TwinRule
+from spillover.core.shortcuts import Shortcuts, shortcuts_of
 from spillover.core.sites import Kind, Site, SiteMap
 from spillover.parts.depth import RELUS
 from spillover.parts.skip_paths import LinearRelu, SkipConv, SkipGrad
 from spillover.parts.smooth_paths import BlurGradient, BlurTokens, ClipTokens, SmoothActivation, SoftPool
+from spillover.parts.transformer_rules import DetachAttention
 
 Edit = Callable[[Flow, Tensor], Tensor]
 
@@ -63,6 +66,12 @@ class Weighted:
     edit: Edit
     weight: float = 0.0
 
+    @property
+    def shortcuts(self) -> Shortcuts:
+        if type(self.edit) is SkipGrad:
+            return Shortcuts(keeps_to_tokens=math.inf, reads_all_tokens=False)
+        return shortcuts_of(self.edit)
+
     def state(self, site: Site, carried: Tensor | None, this: Pass) -> Tensor:
         return torch.full(
             (), self.weight, dtype=torch.promote_types(this.dtype, torch.float32), device=this.streams.device
@@ -70,6 +79,25 @@ class Weighted:
 
     def backward(self, flow: Flow, weight: Tensor) -> Tensor:
         return self.edit(flow, weight)
+
+
+def folded(rules: Sequence[tuple[Site, Rule]], keeps_zeros: bool) -> list[tuple[Site, Rule]]:
+    """The same gradient for less work, where the weights stay as they are.
+
+    A weight of 0 needs no rule, but with `keeps_zeros` like blocks stay alike and share a compilation. An
+    attention map that passes no gradient on becomes a constant, unless another kind of rule might add one.
+    """
+    may_cut = all(
+        type(rule) is Weighted or not isinstance(rule, BackwardRule | TwinRule) for _, rule in rules
+    )
+    cuts: list[tuple[Site, Rule]] = []
+    rest = []
+    for site, rule in rules:
+        if may_cut and site.kind is Kind.ATTENTION_MAP and rule == Weighted(SkipGrad(), 1.0):
+            cuts.append((site, DetachAttention()))
+        elif keeps_zeros or type(rule) is not Weighted or rule.weight:
+            rest.append((site, rule))
+    return cuts + rest
 
 
 class Knob(NamedTuple):

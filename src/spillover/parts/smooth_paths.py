@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spillover.core.compiled import computed_once, is_compiling_coarsely, rational_sigmoid
 from spillover.core.rules import Flow
+from spillover.core.shortcuts import Shortcuts
 from spillover.core.sites import Site, Window
-from spillover.core.tensors import divide, image_mean, image_norm
+from spillover.core.tensors import divide, image_axes, image_mean, image_norm
 from spillover.parts.skip_paths import blend, sampled, scatter
 
 # How far from zero each activation's own derivative takes to switch on, as a sigmoid's scale.
@@ -18,9 +20,10 @@ _MOST_PREFIX_TOKENS = 8
 
 
 def _deviation(values: Tensor) -> Tensor:
-    # Two plain reductions are several times faster than `std` on a CPU.
-    mean_square = image_norm(values) ** 2 / values[0].numel()
-    return (mean_square - image_mean(values) ** 2).clamp(min=0).sqrt()
+    # Two plain reductions are several times faster than `std` on a CPU, and a bf16 `mean` makes a copy.
+    count = values[0].numel()
+    mean = values.sum(image_axes(values), keepdim=True) / count
+    return (image_norm(values) ** 2 / count - mean**2).clamp(min=0).sqrt()
 
 
 @dataclass(frozen=True)
@@ -33,19 +36,29 @@ class SmoothActivation:
 
     operator: str
 
+    @property
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts(replaces_gradient=self.operator == "relu", keeps_to_tokens=math.inf)
+
     def __call__(self, flow: Flow, weight: Tensor) -> Tensor:
         width = weight * _deviation(sampled(flow.input)) + _WIDTHS.get(self.operator, 1e-10)
-        smooth = flow.output_gradient * (flow.input * width.reciprocal()).sigmoid_()
+        steepness = computed_once(width.reciprocal())
+        if is_compiling_coarsely(flow.input):
+            gate = rational_sigmoid(flow.input.float() * steepness)
+        else:
+            gate = (flow.input * steepness).sigmoid_()
+        smooth = (flow.output_gradient * gate).to(flow.input.dtype)
         return smooth if self.operator == "relu" else blend(flow.input_gradient, smooth, weight)
 
 
-def _blur(grid: Tensor) -> Tensor:
-    taps = (
-        torch.ones(3, dtype=grid.dtype, device=grid.device) / 4
-        + (torch.arange(3, device=grid.device) == 1) / 4
+def _blur(grid: Tensor, weight: Tensor) -> Tensor:
+    """Blending the kernels is cheaper than blending their results."""
+    centre = (torch.arange(3, device=grid.device) == 1).to(weight.dtype)
+    taps = (1 + centre) / 4
+    kernel = torch.outer(centre, centre).lerp(torch.outer(taps, taps), weight)
+    return F.conv2d(
+        grid, kernel.to(grid.dtype).repeat(grid.shape[1], 1, 1, 1), padding=1, groups=grid.shape[1]
     )
-    kernel = torch.outer(taps, taps).to(grid.dtype).repeat(grid.shape[1], 1, 1, 1)
-    return F.conv2d(grid, kernel, padding=1, groups=grid.shape[1])
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,7 @@ class BlurGradient:
     """Blend a convolution's input gradient with a 3x3 binomial blur of it."""
 
     def __call__(self, flow: Flow, weight: Tensor) -> Tensor:
-        return blend(flow.input_gradient, _blur(flow.input_gradient), weight)
+        return _blur(flow.input_gradient, weight)
 
 
 @dataclass(frozen=True)
@@ -94,14 +107,19 @@ class BlurTokens:
             else None
         )
 
+    @property
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts(keeps_to_tokens=self.prefix, reads_all_tokens=False)
+
     def __call__(self, flow: Flow, weight: Tensor) -> Tensor:
         true = flow.input_gradient
         if self.channels_first:
-            return blend(true, _blur(true), weight)
+            return _blur(true, weight)
         tokens = true.flatten(1, -2)
-        patches = _blur(tokens[:, self.prefix :].unflatten(1, self.grid).permute(0, 3, 1, 2))
-        blurred = torch.cat([tokens[:, : self.prefix], patches.flatten(2).mT], 1)
-        return blend(true, blurred.reshape(true.shape), weight)
+        patches = _blur(tokens[:, self.prefix :].unflatten(1, self.grid).permute(0, 3, 1, 2), weight)
+        if not self.prefix:
+            return patches.permute(0, 2, 3, 1).reshape(true.shape)
+        return torch.cat([tokens[:, : self.prefix], patches.flatten(2).mT], 1)
 
 
 @dataclass(frozen=True)
@@ -109,8 +127,10 @@ class ClipTokens:
     """Shrink the gradient of tokens whose norm is above the image's mean, down to that mean."""
 
     channels_first: bool
+    shortcuts = Shortcuts(keeps_to_tokens=math.inf, reads_all_tokens=False)
 
     def __call__(self, flow: Flow, weight: Tensor) -> Tensor:
         true = flow.input_gradient
         norms = torch.linalg.vector_norm(true, dim=1 if self.channels_first else -1, keepdim=True)
-        return blend(true, true * divide(image_mean(norms), norms).clamp(max=1), weight)
+        kept = divide(image_mean(norms), norms).clamp(max=1).to(weight.dtype)
+        return true * computed_once((1 - weight + weight * kept).to(true.dtype))

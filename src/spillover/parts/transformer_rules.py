@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spillover.core.errors import require_in
 from spillover.core.rules import Binding, Flow, State, Stateless
+from spillover.core.shortcuts import Shortcuts
 from spillover.core.sites import Kind, Site, SiteMap
 from spillover.core.tensors import divide
 from spillover.parts.cnn_backward import ScaleGradient
@@ -75,6 +76,7 @@ class DetachAttention(Stateless):
     """PNA: attention maps are constants, so the gradient passes through the values alone."""
 
     blocks: Blocks = Blocks()
+    shortcuts = Shortcuts(cuts_gradient=True)
 
     def bind(self, sites: SiteMap) -> Binding:
         return Binding([(site, self) for site in self.blocks.select(sites, "PNA", Kind.ATTENTION_MAP)])
