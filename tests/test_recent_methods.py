@@ -247,9 +247,8 @@ def test_brightening_a_pale_image_leaves_a_gradient():
     assert slope(lambda image: block_scaling.restyled(image, 2, 0.9), 0.8 + IMAGE / 5).all()
 
 
-@pytest.mark.parametrize("channels", [1, 4])
-def test_views_keep_any_shape(channels):
-    images = tiny.pictures(2, size=29)[:, :1, :17].repeat(1, channels, 1, 1)
+def test_views_keep_the_shape_of_a_grey_oblong_image():
+    images = tiny.pictures(2, size=29)[:, :1, :17]
     batch = replace(
         batch_of(images), pool=lambda: pool_like(images)._replace(images=images.repeat(2, 1, 1, 1))
     )

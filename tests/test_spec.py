@@ -1,5 +1,7 @@
 import contextlib
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -112,3 +114,9 @@ def test_the_order_in_a_spec_does_not_matter():
 def test_any_text_is_an_attack_or_a_clear_error(pieces):
     with contextlib.suppress(SpilloverError):
         assert isinstance(spillover.attack("".join(pieces)), spillover.Attack)
+
+
+def test_the_manual_lists_every_alias():
+    table = (Path(__file__).parents[1] / "docs/coming-from.md").read_text().partition("| Also accepted")[2]
+    rows = [re.findall("`(.*?)`", row) for row in table.splitlines()[2:]]
+    assert {name: tuple(row[-1].split("+")) for row in rows for name in row[:-1]} == ALIASES

@@ -82,11 +82,9 @@ def restyled(image: Tensor, operation: int, amount: float) -> Tensor:
     """A flip, or a change of contrast, brightness, saturation or hue. `amount` lies in [0, 1)."""
     if operation == 0:
         return image.flip(2 if amount < 0.5 else 3)
-    # Channels that are no colours count as grey images, which have no saturation or hue.
-    batch_axis = 0 if image.shape[1] == 3 else 1
-    picture = image.transpose(0, batch_axis)
     if operation <= len(_BLENDS):
-        picture = _BLENDS[operation - 1](picture, 2 * amount)
+        changed = _BLENDS[operation - 1](image, 2 * amount)
     else:
-        picture = colours.adjust_hue(straight_through(picture.clamp(0, 1), picture), amount - 0.5)
-    return picture.transpose(0, batch_axis).add(image - image.detach(), alpha=_LEAK)
+        # Other parts may leave [0, 1], where hue has no meaning.
+        changed = colours.adjust_hue(straight_through(image.clamp(0, 1), image), amount - 0.5)
+    return changed.add(image - image.detach(), alpha=_LEAK)
