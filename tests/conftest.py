@@ -1,5 +1,7 @@
 import os
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import settings
 from PIL import Image
 
 from spillover.cli.main import main
+from spillover.methods.registry import METHODS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -34,6 +37,16 @@ def data(tmp_path):
         Image.fromarray((25.5 * label + 18 + noise).astype(np.uint8)).save(folder / "images" / f"{label}.png")
     (folder / "labels.csv").write_text("filename,label\n" + "".join(f"{n}.png,{n}\n" for n in range(1, 9)))
     return folder
+
+
+@pytest.fixture
+def mine(tmp_path):
+    """The manual's methods in a loose file. Whatever a test registers is forgotten afterwards."""
+    page, known = (Path(__file__).parents[1] / "docs/adding-a-method.md").read_text(), set(METHODS)
+    (tmp_path / "mine.py").write_text("\n\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    yield tmp_path / "mine.py"
+    for name in METHODS.keys() - known:
+        del METHODS[name]
 
 
 @pytest.fixture

@@ -18,7 +18,6 @@ import spillover
 from spillover import SpilloverError
 from spillover.cli.main import app
 from spillover.core.options import RunOptions
-from spillover.methods.recipe import METHODS
 
 FUNCTIONS = [name for name in spillover.__all__ if inspect.isfunction(getattr(spillover, name))]
 GRID = """format_version = 1
@@ -31,26 +30,24 @@ rows = [{ surrogates = ["Mine"], name = "MI", attacks = ["mi"] }]
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_public_function_explains_its_arguments_and_its_example_runs(
-    name, class_folders, tmp_path, monkeypatch
+    name, class_folders, mine, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     Path("images").symlink_to(class_folders)
     Path("grid.toml").write_text(GRID)
     for file, factory in (("model", "Brightness"), ("other", "dimmer"), ("cnn", "cnn")):
         Path(f"{file}.py").write_text(f"from tiny import {factory} as build\n")
-    images, function, before = tiny.pictures(4), getattr(spillover, name), dict(METHODS)
+    images, function = tiny.pictures(4), getattr(spillover, name)
     names = {"spillover": spillover, "images": images, "labels": tiny.labeller(images)}
     example = doctest.DocTestParser().get_doctest(function.__doc__, names, name, None, 0)
-    try:
-        failed, tried = doctest.DocTestRunner().run(example)
-    finally:
-        for added in METHODS.keys() - before.keys():
-            del METHODS[added]
+    failed, tried = doctest.DocTestRunner().run(example)
     assert tried and not failed
     assert all(f"  {each}: " in function.__doc__ for each in inspect.signature(function).parameters)
 
 
-@pytest.mark.parametrize("name", ["run", "audit", "check", "search", "tune", "reproduce", "explain", "sites"])
+@pytest.mark.parametrize(
+    "name", ["run", "compare", "audit", "check", "search", "tune", "reproduce", "explain", "sites"]
+)
 def test_a_flag_is_a_keyword_with_the_same_default(name):
     keywords = inspect.signature(getattr(spillover, name)).parameters
     for flag in typer.main.get_command(app).commands[name].params:

@@ -83,7 +83,7 @@ def test_rows_share_their_clean_scores(grid, data, tmp_path, monkeypatch):
 
     monkeypatch.setitem(attempt._PIECE, "cpu", 3)
     shared, asked = scored("shared")
-    monkeypatch.setattr(scoring.Scorer, "_answers_of_a_twin", lambda *_: [])
+    monkeypatch.setattr(scoring, "_clean_images", lambda *_: object())
     apart, asked_apart = scored("apart")
     # One victim, with and without JPEG, on the eight clean images.
     assert shared == apart and asked_apart - asked == 2 * 8

@@ -1,6 +1,7 @@
 from . import parts as parts
 from .auditing.audit import audit as audit
 from .auditing.audit import check as check
+from .comparing.compare import compare as compare
 from .core.attack import Attack as Attack
 from .core.attacker import AttackResult as AttackResult
 from .core.budget import L2 as L2
@@ -9,15 +10,19 @@ from .core.errors import SpilloverError as SpilloverError
 from .core.errors import WeakerAttackWarning as WeakerAttackWarning
 from .core.statistics import Score as Score
 from .defenses.stages import defense as defense
+from .engine.live import PreparedAttack as PreparedAttack
 from .inspecting.explain import explain as explain
 from .inspecting.sites import sites as sites
 from .jobs.direct import attack_directly as attack_directly
+from .jobs.importing import evaluate_images as evaluate_images
 from .jobs.in_memory import craft as craft
 from .jobs.in_memory import evaluate as evaluate
+from .jobs.in_memory import prepare as prepare
 from .jobs.run import demo as demo
 from .jobs.run import run as run
 from .jobs.scoring import evaluate_run as evaluate_run
 from .methods.compose import attack as attack
+from .methods.loose import import_methods as import_methods
 from .methods.recipe import Recipe as Recipe
 from .methods.recipe import method as method
 from .methods.registry import list_methods as list_methods
@@ -28,6 +33,7 @@ from .reporting.report import report as report
 from .reproducing.reproduce import reproduce as reproduce
 from .searching.paths import search as search
 from .searching.recipes import tune as tune
+from .store.comparisons import Comparison as Comparison
 from .store.records import Audit as Audit
 from .store.records import Summary as Summary
 from .store.reproductions import Reproduction as Reproduction

@@ -18,8 +18,9 @@ from spillover.core.tensors import to_levels
 from spillover.data.images import save_image, to_picture
 from spillover.data.sources import shown_as
 from spillover.jobs.attempt import Attempt
+from spillover.jobs.crafting import given_imports, given_speed, samples_of
 from spillover.jobs.job import started
-from spillover.jobs.run import given_speed, samples_of
+from spillover.methods.loose import import_methods
 from spillover.models.preprocessing import Preprocessing
 from spillover.reporting.for_ci import write_for_ci
 from spillover.reporting.page import write_page
@@ -49,6 +50,7 @@ def audit(data: Data, model: ModelLike, *, out: str | Path, options: AuditOption
         >>> result["access"], result["passed"]
         ('weights', False)
     """
+    import_methods(options.imports)
     folder, limits = RunFolder(out), gate.limits_of(options)
     folder.require_usable()
     with started(options) as job:
@@ -118,7 +120,7 @@ def _attack(
     record = record_of(inputs, checked, trials, request) | {"notes": maker.notes, "stamp": stamp}
     named = {"fit": options.fit, "classes": options.classes}
     record["given"] = {name: None if each is None else shown_as(each) for name, each in named.items()}
-    record["given"] |= {"data": data, **given_speed(options)}
+    record["given"] |= {"data": data, **given_speed(options), **given_imports(options)}
     earlier = folder.matching_record({"outline": record["outline"]}, may_change=("trials", "recipes"))
     items, labels = checked.dataset.items, checked.labels.tolist()
     samples = samples_of(items, labels, checked.classes * options.targeted, options.seed, picture_key)

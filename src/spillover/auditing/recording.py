@@ -7,7 +7,7 @@ from spillover.auditing.checked import AuditInputs, CheckedModel
 from spillover.auditing.trials import Trial
 from spillover.core.files import short_hash
 from spillover.core.options import AuditOptions
-from spillover.jobs.run import versions
+from spillover.jobs.crafting import versions
 from spillover.methods.description import describe
 from spillover.parts.auto import cached_file
 from spillover.store.records import AuditSettings, RunRecord, VictimKey

@@ -14,7 +14,7 @@ from spillover.core.attack import Attack
 from spillover.core.attacker import Attacker
 from spillover.core.files import short_hash
 from spillover.engine.crafter import Crafter, adapted
-from spillover.jobs.run import versions
+from spillover.jobs.crafting import versions
 from spillover.methods.description import describe
 from spillover.models.classifier import Classifier
 from spillover.store.records import Caution, ModelEntry

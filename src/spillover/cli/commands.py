@@ -15,7 +15,7 @@ from typer import Argument, Option
 from spillover.cli.display import IS_DISTRIBUTED, progress
 from spillover.core import options as concerns
 from spillover.core.errors import require
-from spillover.core.keywords import Options
+from spillover.core.keywords import Options, flag_of
 
 Result = TypeVar("Result")
 app = typer.Typer(
@@ -68,7 +68,8 @@ def _flag(
     if kind is None:
         return None
     panel = next((title for title, concern in _PANELS.items() if name in concern.__dataclass_fields__), None)
-    names, parser = [f"--{name.replace('_', '-')}"] * (kind is bool), _size if kind == concerns.Size else None
+    # Left to itself, typer gives a yes-or-no option a second flag that turns it off.
+    names, parser = [flag_of(name)] * (kind != bool | None), _size if kind == concerns.Size else None
     flag = Option(
         *names, help=text, metavar=metavar, show_default=shown or True, rich_help_panel=panel, parser=parser
     )

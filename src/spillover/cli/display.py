@@ -9,6 +9,7 @@ from rich import box
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from spillover.core.progress import SILENT, Progress
 
@@ -76,10 +77,11 @@ def show_options(options: dict[str, object]) -> Iterator[str]:
         yield name if default in (None, ()) else f"{name}={shown}"
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = False) -> None:
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]], numbers: int = 0) -> None:
+    """`numbers` is the first column that is set to the right, if any is."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, column in enumerate(columns):
-        table.add_column(column, justify="right" if numbers and index else "left", overflow="fold")
+        table.add_column(column, justify="right" if 0 < numbers <= index else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
     wide = Console(markup=False, highlight=False, emoji=False, quiet=_IS_SILENT, width=200)
@@ -95,9 +97,9 @@ def print_run(path: Path) -> None:
     say(f"{findings.headline(results)}\n{findings.cost(results)}")
     victims, words = results.summary["victims"], results.audit and AuditWords(results, results.audit)
     if words:
-        print_table(*words.table(), numbers=True)
+        print_table(*words.table(), numbers=1)
     if len(victims) > bool(words):
-        print_table(findings.COLUMNS, map(findings.victim_row, victims), numbers=True)
+        print_table(findings.COLUMNS, map(findings.victim_row, victims), numbers=1)
     if words:
         say("\n".join([words.verdict().headline, *words.verdict().details, findings.CAVEAT]))
     for warning in findings.warnings(results):

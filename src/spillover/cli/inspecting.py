@@ -9,7 +9,7 @@ from typer import Argument, Option
 import spillover
 from spillover.cli.commands import Surrogate, command, watched
 from spillover.cli.display import print_table, say, show_options
-from spillover.core.options import ExplainOptions, SizeOptions
+from spillover.core.options import ExplainOptions, ImportOptions, SizeOptions
 
 
 @command(ExplainOptions)
@@ -25,9 +25,12 @@ def explain(
     say(f"Figure: {out}")
 
 
-@command()
-def methods(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False) -> None:
+@command(ImportOptions)
+def methods(
+    as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False, **options: Any
+) -> None:
     """List the methods that an attack spec can name."""
+    watched(spillover.import_methods, options["imports"])
     listed = watched(spillover.list_methods)
     if as_json:
         say(json.dumps(listed, indent=1))

@@ -8,9 +8,11 @@ from typer import Argument, Context, Option
 import spillover
 from spillover.cli.commands import Data, Defenses, RunOut, Victims, app, command, watched
 from spillover.cli.display import print_run, print_table, say
-from spillover.core.errors import require
+from spillover.core.errors import SpilloverError, require, some
+from spillover.core.keywords import flag_of
 from spillover.core.options import (
     DEFAULT_SURROGATE,
+    EvaluateImagesOptions,
     EvaluateRunOptions,
     ReproduceOptions,
     RunOptions,
@@ -46,22 +48,43 @@ def run(
         victim or context.info_name == "craft", "run needs a --victim. To make the images alone, use craft."
     )
     watched(spillover.run, data, surrogate, attack, victim, out=out, defense=defense, **options)
+    for step in sorted(set(options["at_step"])):
+        if (out / f"step-{step}").is_dir():
+            print_run(out / f"step-{step}")
     print_run(out)
 
 
 app.command("craft", help="Make adversarial images on a surrogate, to score later.")(run)
 
 
-@command(EvaluateRunOptions)
+@command(EvaluateImagesOptions)
 def evaluate(
-    run: Annotated[Path, Argument(metavar="RUN", help="A finished run folder.")],
+    run: Annotated[
+        Path,
+        Argument(metavar="RUN|ADVERSARIAL", help="A finished run, or with --clean another tool's images."),
+    ],
     victim: Victims,
+    clean: Annotated[
+        Path | None, Option(metavar="DATA", help="The images that those were made from.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="RUN", help="With --clean, the run folder to write.")] = None,
     defense: Defenses = [],
     **options: Any,
 ) -> None:
-    """Score more victims on a run's images."""
-    watched(spillover.evaluate_run, run, victim, defense=defense, **options)
-    print_run(run)
+    """Score more victims on a run's images, or score images that another tool made."""
+    if clean:
+        if out is None:
+            raise SpilloverError("With --clean, give --out: the run folder to write.")
+        watched(spillover.evaluate_images, run, clean, victim, out=out, defense=defense, **options)
+    else:
+        own = {name: options.pop(name) for name in options.keys() & vars(EvaluateRunOptions())}
+        usual: dict[str, object] = vars(EvaluateImagesOptions()) | {"surrogate": [], "out": None}
+        given = [flag_of(name) for name, value in (options | {"out": out}).items() if value != usual[name]]
+        require(
+            not given, f"Only images that another tool made take {some(given)}. For those, give --clean too."
+        )
+        watched(spillover.evaluate_run, run, victim, defense=defense, **own)
+    print_run(out or run)
 
 
 @command()

@@ -5,11 +5,18 @@ import gc
 import os
 import sys
 
-from spillover.cli import auditing, jobs, searching, inspecting  # noqa: F401
+from spillover.cli import auditing, jobs, comparing, searching, inspecting  # noqa: F401
 from spillover.cli.commands import app
 from spillover.cli.display import errors
 from spillover.core.errors import SpilloverError
 from spillover.core.keywords import FROM_COMMAND_LINE
+
+
+def tune_the_collector() -> None:
+    # Importing torch and tracing a model make millions of lasting objects. Scanning them for cycles over
+    # and over, and once more on exit, would take a third of a short job's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def main() -> None:
@@ -21,10 +28,7 @@ def main() -> None:
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
     # `package.module:factory` finds the working directory's modules, as it does under `python -m`.
     sys.path.append("")
-    # Importing torch and tracing a model make millions of lasting objects. Scanning them for cycles over
-    # and over, and once more on exit, would take a third of a short job's time.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    tune_the_collector()
     spelling = FROM_COMMAND_LINE.set(True)
     try:
         app(prog_name="spillover")

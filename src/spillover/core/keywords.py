@@ -65,8 +65,13 @@ def with_keywords(function: Callable[..., Result]) -> Callable[..., Result]:
     return call
 
 
+def flag_of(name: str) -> str:
+    """Python keeps the word `import` for itself."""
+    return "--import" if name == "imports" else f"--{name.replace('_', '-')}"
+
+
 def spelled(name: str, value: object = ...) -> str:
     """An option as this user would write it: `--label-base 0` in a shell, and `label_base=0` in Python."""
     if FROM_COMMAND_LINE.get():
-        return f"--{name.replace('_', '-')}" + ("" if value is ... or value is True else f" {value}")
+        return flag_of(name) + ("" if value is ... or value is True else f" {value}")
     return f"{name}=" + ("" if value is ... else repr(value))

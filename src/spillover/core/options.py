@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 ModelLike = str | Path | Callable[..., Any]
 Models = ModelLike | Sequence[ModelLike]
 Data = str | Path | Iterable[Any]
+Budgets = float | str | Sequence[float | str]
 # One side, or the height and the width.
 Size = int | tuple[int, int]
 MAX_SIDE = 4096
@@ -63,11 +64,16 @@ class FramingOptions(SizeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(FramingOptions):
+class LabelOptions(Options):
     limit: int | None = option(None, "Use at most this many images.", int, "N")
     label_base: int | None = option(None, "The first class's number.", int, "0|1", "by layout")
     ignore_labels: bool = option(False, "Use the model's own predictions as labels.", bool)
     skip_bad: bool = option(False, "Go on without unreadable images.", bool)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(LabelOptions, FramingOptions):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,8 +127,36 @@ class TeamOptions(ProgressOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(TeamOptions, CraftOptions, DataOptions, AttackOptions):
-    pass
+class ImportOptions(Options):
+    imports: str | Path | Sequence[str | Path] = option(
+        (), "Python files to run first, which register methods of your own.", list[Path], "FILE.py"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(TeamOptions, CraftOptions, DataOptions, ImportOptions, AttackOptions):
+    at_step: int | Sequence[int] = option(
+        (), "Also keep and score the images after these steps.", list[int], "N"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(RunOptions):
+    eps: Budgets = option((), "The budgets, each with a table of its own.", list[str], shown="16/255")  # type: ignore[assignment]
+    seed: int = option(0, "The first seed.", int)
+    seeds: int = option(1, "How many seeds to run, for a mean and a deviation.", int, "N")
+    sweep: str | Sequence[str] | Mapping[str, Sequence[object]] = option(
+        (), "A row for each value, as in mi.momentum=0,0.5,1 or steps=5,10.", list[str], "NAME=VALUES"
+    )
+    all_images: bool = option(
+        False, "Count over all images, as most papers do, not only those that a victim gets right.", bool
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareOptions(SeedOptions, ImportOptions):
+    precision: str = option("fp32", "For the attack's gradients.", metavar="fp32|bf16")
+    strict: bool = option(True, "Raise, not warn, if no image of a batch has a gradient.", bool)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +167,17 @@ class EvaluateOptions(BatchOptions, SeedOptions):
 @dataclass(frozen=True, kw_only=True)
 class EvaluateRunOptions(TeamOptions, BatchOptions):
     pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateImagesOptions(EvaluateRunOptions, LabelOptions, GoalOptions):
+    eps: float | str | None = option(None, "The budget that the images claim.", shown="16/255")
+    targeted: bool = option(False, "Only the label file's targets count as fooled.", bool)
+    surrogate: Models = option(
+        (), "What the images were made on, to mark it as white-box.", list[str], "MODEL"
+    )
+    clip: bool = option(False, "Bring images that lie outside the budget into it.", bool)
+    subset: bool = option(False, "Go on without the clean images that have no adversarial one.", bool)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +203,7 @@ class CheckOptions(ProgressOptions, DataOptions, BatchOptions, SeedOptions, Rand
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditOptions(CheckOptions, CraftOptions, AccessOptions, GoalOptions, GateOptions):
+class AuditOptions(CheckOptions, CraftOptions, AccessOptions, ImportOptions, GoalOptions, GateOptions):
     eps: float | str | None = option(None, "The largest budget, at which the gate judges.", shown="16/255")
     thorough: bool = option(False, "More images, larger surrogates and more attacks.", bool)
     backbone: Models = option((), "Add the model that yours was fine-tuned from.", list[str], "MODEL")
@@ -188,7 +233,7 @@ class TuneOptions(ProgressOptions, DeviceOptions, DataOptions, SeedOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReproduceOptions(ProgressOptions, BatchOptions, DataOptions, SeedOptions):
+class ReproduceOptions(TeamOptions, BatchOptions, DataOptions, ImportOptions, SeedOptions):
     dry_run: bool = option(False, "Only estimate the cost.", bool)
     only: str | Sequence[str] = option((), "Rows to run, such as 'ViT-B *'.", list[str], "PATTERN")
     stand_ins: bool = option(False, "Use similar weights where the exact ones do not load.", bool)

@@ -11,7 +11,9 @@ from spillover.core.errors import require, some
 from spillover.data.dataset import Dataset, Item
 from spillover.data.decoding import is_dicom
 from spillover.data.images import SUFFIXES
+from spillover.store.comparisons import COMPARISON_MARKER, REPRODUCTION_MARKER
 
+_OURS = ("run.json", COMPARISON_MARKER, REPRODUCTION_MARKER)
 CLASS_FOLDERS = "the folder names"
 _SPLIT = re.compile(r"(train|test|val|eval|dev|holdout|pred)(?:ing|id|idation|uation)?(?:set|data|images)?")
 # With more folders than this beside it, one named 'train' is a class.
@@ -26,7 +28,7 @@ _COMPANIONS = re.compile(
 
 
 def files_in(folder: Path) -> Iterator[tuple[str, Path]]:
-    """In a fixed order, leaving out hidden files and any run folder that was written inside the data."""
+    """In a fixed order, leaving out hidden files and any run or table that was written inside the data."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent)
         place = here.relative_to(folder)
@@ -36,7 +38,9 @@ def files_in(folder: Path) -> Iterator[tuple[str, Path]]:
         folders[:] = sorted(
             name
             for name in folders
-            if name[0] != "." and name != "__MACOSX" and not (here / name / "run.json").exists()
+            if name[0] != "."
+            and name != "__MACOSX"
+            and not any((here / name / mark).exists() for mark in _OURS)
         )
         prefix = "".join(f"{part}/" for part in place.parts)
         yield from ((prefix + name, here / name) for name in sorted(files) if name[0] != ".")

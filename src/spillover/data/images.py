@@ -91,7 +91,10 @@ class Framing:
         return self.channels, *self.size
 
     def read(self, path: Stored) -> Tensor:
-        picture = open_picture(path).convert("L" if self.channels == 1 else "RGB")
+        return to_tensor(self.framed(open_picture(path)))
+
+    def framed(self, picture: Image.Image) -> Image.Image:
+        picture = picture.convert("L" if self.channels == 1 else "RGB")
         height, width = self.size
         if picture.size != (width, height):
             box = (0.0, 0.0, float(picture.width), float(picture.height))
@@ -100,7 +103,7 @@ class Framing:
                 left, top = (picture.width - scale * width) / 2, (picture.height - scale * height) / 2
                 box = (left, top, picture.width - left, picture.height - top)
             picture = picture.resize((width, height), Image.Resampling.BILINEAR, box)
-        return to_tensor(picture)
+        return picture
 
     def read_all(self, paths: Sequence[Stored]) -> Tensor:
         return torch.stack([self.read(path) for path in paths])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from spillover.core.attack import Attack
 from spillover.core.errors import require
 from spillover.core.goal import Goal
 
@@ -60,3 +61,10 @@ def checked_goal(labels: Labels, targets: Labels | None, count: int, classes: in
         "Some targets are their images' own labels, which is no attack.",
     )
     return Goal.of(truth, aims)
+
+
+def goal_of(attack: Attack, labels: Labels, targets: Labels | None, count: int, classes: int) -> Goal:
+    require(
+        attack.targeted == (targets is not None), "Give targets= for a targeted attack, and only for one."
+    )
+    return checked_goal(labels, targets, count, classes)

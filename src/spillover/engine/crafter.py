@@ -17,8 +17,9 @@ from spillover.core.numerics import true_fp32
 from spillover.core.options import CraftOptions
 from spillover.core.streams import Streams
 from spillover.core.tensors import to_levels
+from spillover.engine.draws import has_own_code, seeded_draws
 from spillover.engine.fitting import fit, lost_edits
-from spillover.engine.loop import attack_batch, passes_per_member
+from spillover.engine.loop import Snapshot, attack_batch, passes_per_member
 from spillover.engine.memory import Batching, keep_freed_memory
 from spillover.engine.network import Network
 from spillover.engine.plan import Plan, Workload, check_precision, choose_batch_size
@@ -45,6 +46,11 @@ def network_of(classifier: Classifier, shape: Sequence[int], device: torch.devic
     return _remembered(classifier, "network", key, partial(Network, classifier, shape, device))
 
 
+def release(classifier: Classifier) -> None:
+    """Free its graph and its prepared form."""
+    _kept.pop(classifier, None)
+
+
 class Adapted(NamedTuple):
     """An attack with every choice that waited for the surrogates made, and what to tell the user of it."""
 
@@ -56,7 +62,11 @@ class Adapted(NamedTuple):
 def adapted(
     attack: Attack, classifiers: Sequence[Classifier], shape: Sequence[int], device: torch.device
 ) -> Adapted:
-    networks, notes = [network_of(each, shape, device) for each in classifiers], []
+    return adapted_to(attack, [network_of(each, shape, device) for each in classifiers])
+
+
+def adapted_to(attack: Attack, networks: Sequence[Network]) -> Adapted:
+    notes: list[str] = []
     warnings: list[Caution] = [
         {"kind": "not-captured", "text": text} for text in lost_edits(attack, networks)
     ]
@@ -65,6 +75,17 @@ def adapted(
             attack, more = part.adapt(attack, [network.sighting for network in networks])
             notes += more
     return Adapted(attack, notes, warnings)
+
+
+def require_fit(
+    attack: Attack, classifiers: Sequence[Classifier], shape: Sequence[int], device: torch.device
+) -> None:
+    """Raise now what preparing the attack would: that it finds nowhere to act, or would never end."""
+    networks = [network_of(each, shape, device) for each in classifiers]
+    attack = adapted_to(attack, networks).attack
+    with seeded(0):
+        fit(attack, networks)
+        passes_per_member(attack, len(networks), shape[0])
 
 
 class Crafter:
@@ -90,7 +111,8 @@ class Crafter:
         for classifier, profile in zip(classifiers, profiles, strict=True):
             require_same_classes(classifier.name, profile.classes, self.classes)
         networks = [network_of(each, shape, device) for each in classifiers]
-        self.attack, _, self.warnings = attack, *_ = adapted(attack, classifiers, shape, device)
+        self.attack, _, self.warnings = attack, *_ = adapted_to(attack, networks)
+        self._has_own_code = has_own_code(attack)
         flops = sum(profile.flops for profile in profiles)
         self.batching = Batching(min(choose_batch_size(device, flops, options.batch_size), count))
         with seeded(0):
@@ -98,6 +120,7 @@ class Crafter:
         workloads = [Workload(device, passes, profile.flops) for profile in profiles]
         precision, compile = options.precision if passes else "fp32", options.compile
 
+        @seeded(0)
         def prepare_all() -> list[Surrogate]:
             how = CraftOptions(precision=precision, compile=compile, batch_size=self.batch_size)
             members = zip_longest(networks, fit(attack, networks), workloads, plans)
@@ -112,31 +135,48 @@ class Crafter:
     def batch_size(self) -> int:
         return self.batching.size
 
-    @true_fp32()
     def __call__(self, clean: Tensor, goal: Goal, names: Sequence[str]) -> AttackResult:
-        batches = self.batching.over(
-            len(clean), lambda rows: self._batch(clean[rows], goal.classes[rows], names[rows])
-        )
-        return AttackResult(*map(torch.cat, zip(*batches, strict=True)))
+        return self.by_step((), clean, goal, names)[self.attack.steps]
 
-    def _batch(self, clean: Tensor, labels: Tensor, names: Sequence[str]) -> AttackResult:
-        count = len(clean)
+    @true_fp32()
+    def by_step(
+        self, steps: Sequence[int], clean: Tensor, goal: Goal, names: Sequence[str]
+    ) -> dict[int, AttackResult]:
+        """The images of one run after each of these steps, and after its last."""
+        batches = list(
+            self.batching.over(
+                len(clean), lambda rows: self._batch(clean[rows], goal.classes[rows], names[rows], steps)
+            )
+        )
+        return {
+            step: AttackResult(*map(torch.cat, zip(*(batch[step] for batch in batches), strict=True)))
+            for step in batches[0]
+        }
+
+    def _batch(
+        self, clean: Tensor, labels: Tensor, names: Sequence[str], steps: Sequence[int]
+    ) -> dict[int, AttackResult]:
+        attack, count = self.attack, len(clean)
         if any(surrogate.plan.compiled for surrogate in self.surrogates):
             # Filling a short batch costs less than compiling for its size.
             rows = torch.arange(self.batching.size) % count
             clean, labels = clean[rows], labels[rows]
         streams = Streams.for_images(clean, self.seed, self.device)
         clean = clean.to(self.device, self.dtype).contiguous(memory_format=torch.channels_last)
-        pool = self.surrogates[0].network.pool
-        # A user's part may draw from torch's own generator.
-        with seeded(int(streams.of_rows([0]).fork().host[0].integers(2**62))):
-            outcome = attack_batch(self.attack, self.surrogates, clean, labels.to(self.device), streams, pool)
+        labels, pool = labels.to(self.device), self.surrogates[0].network.pool
+        with seeded_draws(streams, self.surrogates, self._has_own_code) as members:
+            outcome = attack_batch(attack, members, clean, labels, streams, pool, keep_at=steps)
         _refuse(outcome.broken[:count], names, "The surrogate's gradient was NaN, infinite or all zero for")
-        adversarial = self.attack.budget.to_grid(outcome.adversarial, clean)[:count]
-        unchanged = (to_levels(adversarial) == to_levels(clean[:count])).flatten(1).all(1)
-        _refuse(unchanged, names, "The attack's steps round away to nothing for")
-        each = torch.ones(count, dtype=torch.long)
-        return AttackResult(adversarial.cpu().contiguous(), outcome.gradients_per_image * each, 0 * each)
+        results, each = {}, torch.ones(count, dtype=torch.long)
+        for kept in (*outcome.kept, Snapshot(attack.steps, outcome.adversarial, outcome.gradients_per_image)):
+            adversarial = attack.budget.to_grid(kept.adversarial, clean)[:count]
+            unchanged = (to_levels(adversarial) == to_levels(clean[:count])).flatten(1).all(1)
+            which = "steps" if kept.step == attack.steps else f"steps up to {kept.step}"
+            _refuse(unchanged, names, f"The attack's {which} round away to nothing for")
+            results[kept.step] = AttackResult(
+                adversarial.cpu().contiguous(), kept.gradients_per_image * each, 0 * each
+            )
+        return results
 
 
 def _refuse(faulty: Tensor, names: Sequence[str], cause: str) -> None:

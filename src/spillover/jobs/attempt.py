@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spillover.core.attacker import Attacker
+from spillover.core.attacker import Attacker, AttackResult
 from spillover.core.errors import require
 from spillover.core.goal import Goal
 from spillover.core.tensors import to_levels
@@ -48,34 +48,32 @@ class Attempt:
         at_least_once: bool = False,
     ) -> None:
         """Make the missing images from `sources`. `costs` gets what was `Spent` on each."""
-        job, team = self.job, self.job.team
-        # Whole batches are redone, so that rounding is as in an unbroken run with any number of processes.
-        batches = in_batches(list(self.samples), team.of_leader(attacker.batch_size))
-        missing = [rows for rows in batches if team.leads and not all(map(self.is_made, rows))]
-        missing = team.of_leader(missing or batches[-1:] * at_least_once)
-        job.progress.start(task, len(self.samples), len(self.samples) - sum(map(len, missing)))
-        mine, workers = team.share(missing), io_workers(job.device)
-        images = read_ahead(lambda rows: self.framing.read_all([sources[row] for row in rows]), mine, workers)
+        craft_together(
+            task,
+            {0: (self, costs)},
+            lambda *batch: {0: attacker(*batch)},
+            attacker.batch_size,
+            sources,
+            at_least_once,
+        )
 
-        def save(
-            rows: Sequence[int], counts: Tensor, seconds: float, clean: Tensor, adversarial: Tensor
-        ) -> None:
-            pairs = zip(counts.tolist(), clean.numpy(), adversarial.numpy(), strict=True)
-            costs.write(rows, [_spent(count, seconds, before, after) for count, before, after in pairs])
-            for row, before, after in zip(rows, clean, adversarial, strict=True):
-                if not self.folder.has_image(self.samples[row].clean):
-                    save_image(before, self.folder.path / self.samples[row].clean)
-                save_image(after, self.folder.path / self.samples[row].adversarial)
-
-        with write_behind(workers) as submit:
-            for rows, clean in zip(mine, images, strict=True):
-                batch, start = [self.samples[row] for row in rows], time.perf_counter()
-                goal = Goal(torch.tensor([each.goal.classes for each in batch]), batch[0].goal.targeted)
-                adversarial, *counts = attacker(clean, goal, [each.source for each in batch])
-                seconds = (time.perf_counter() - start) / len(rows) / team.size
-                submit(save, rows, torch.stack(counts, 1), seconds, to_levels(clean), to_levels(adversarial))
-                job.progress.advance(len(rows) * team.size)
-        team.wait()
+    def save(
+        self, rows: Sequence[int], clean: Tensor, result: AttackResult, seconds: float, costs: Ledger
+    ) -> None:
+        """The images are in 8-bit levels."""
+        counts = zip(result.gradients.tolist(), result.queries.tolist(), strict=True)
+        changes = map(measured, clean.numpy(), result.adversarial.numpy())
+        costs.write(
+            rows,
+            [
+                change._replace(gradients=gradients, queries=queries, seconds=seconds)
+                for (gradients, queries), change in zip(counts, changes, strict=True)
+            ],
+        )
+        for row, before, after in zip(rows, clean, result.adversarial, strict=True):
+            if not self.folder.has_image(self.samples[row].clean):
+                save_image(before, self.folder.path / self.samples[row].clean)
+            save_image(after, self.folder.path / self.samples[row].adversarial)
 
     def answers(self, task: str, victim: Victim, files: Mapping[int, str], saved: Ledger) -> dict[int, int]:
         """The victim's answer for each of the saved `files`. `saved` holds those already given."""
@@ -111,8 +109,46 @@ class Attempt:
         return self.framing.read_all([self.folder.path / name_of(key) for key in keys])
 
 
-def _spent(counts: Sequence[int], seconds: float, clean: np.ndarray, adversarial: np.ndarray) -> Spent:
+def craft_together(
+    task: str,
+    attempts: Mapping[int, tuple[Attempt, Ledger]],
+    attack: Callable[[Tensor, Goal, Sequence[str]], Mapping[int, AttackResult]],
+    batch_size: int,
+    sources: Sequence[Stored],
+    at_least_once: bool,
+) -> None:
+    """Fill attempts on the same samples from one run of `attack`. Its results and they are keyed by step."""
+    first = next(iter(attempts.values()))[0]
+    job, team, samples = first.job, first.job.team, first.samples
+
+    def is_made(rows: Sequence[int]) -> bool:
+        return all(attempt.is_made(row) for attempt, _ in attempts.values() for row in rows)
+
+    # Whole batches are redone, so that rounding is as in an unbroken run with any number of processes.
+    batches = in_batches(list(samples), team.of_leader(batch_size))
+    missing = [rows for rows in batches if team.leads and not is_made(rows)]
+    missing = team.of_leader(missing or batches[-1:] * at_least_once)
+    job.progress.start(task, len(samples), len(samples) - sum(map(len, missing)))
+    mine, workers = team.share(missing), io_workers(job.device)
+    images = read_ahead(lambda rows: first.framing.read_all([sources[row] for row in rows]), mine, workers)
+    with write_behind(workers) as submit:
+        for rows, clean in zip(mine, images, strict=True):
+            batch, start = [samples[row] for row in rows], time.perf_counter()
+            goal = Goal(torch.tensor([each.goal.classes for each in batch]), batch[0].goal.targeted)
+            results = attack(clean, goal, [each.source for each in batch])
+            seconds = (time.perf_counter() - start) / len(rows) / team.size
+            whole = int(results[max(results)].gradients.sum())
+            for step, (attempt, costs) in attempts.items():
+                result = results[step]._replace(adversarial=to_levels(results[step].adversarial))
+                # Timing an earlier step would make the device wait, so it gets its share of the gradients.
+                share = int(result.gradients.sum()) / whole if whole else 1
+                submit(attempt.save, rows, to_levels(clean), result, seconds * share, costs)
+            job.progress.advance(len(rows) * team.size)
+    team.wait()
+
+
+def measured(clean: np.ndarray, adversarial: np.ndarray) -> Spent:
+    """The change between two images in 8-bit levels."""
     change = np.abs(adversarial.astype(np.int32) - clean)
     linf, l2 = int(change.max()) / 255, float(np.sqrt(np.square(change).sum(dtype=np.int64))) / 255
-    picture = int.from_bytes(hashlib.sha256(clean.tobytes()).digest()[:6])
-    return Spent(counts[0], counts[1], seconds, linf, l2, picture)
+    return Spent(linf=linf, l2=l2, picture=int.from_bytes(hashlib.sha256(clean.tobytes()).digest()[:6]))

@@ -1,6 +1,7 @@
 """Open the data for some models, and check all that is cheap to check before any long work."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -76,6 +77,18 @@ class Inputs:
     class_names: list[str] | None
     models: list[Classifier]
 
+    @classmethod
+    def of(cls, dataset: Dataset, framing: Framing, classes: int, models: list[Classifier]) -> "Inputs":
+        named = Classes(models[0].name, classes, models[0].class_names)
+        return cls(resolve(dataset, named), framing, classes, named.shown(dataset.class_order), models)
+
+    def check(self, job: Job, model: Classifier, with_labels: bool = True) -> None:
+        """A model, with its classes in this order, runs on these images and knows their labels."""
+        predict = Predictor(model, self.framing.shape, 0, job.device)
+        require_same_classes(model.name, predict.classes, self.classes or predict.classes)
+        if self.dataset.labels_from and with_labels:
+            check_labels(self.dataset, self.framing, model.name, predict, self.classes or sys.maxsize)
+
     def labels(self, job: Job) -> list[int]:
         """The data's labels, or where it has none the first model's predictions."""
         items = self.dataset.items
@@ -101,9 +114,26 @@ def checked_inputs(
 ) -> Inputs:
     """Raise every problem together, with those already in `problems`. The first `kept` model is the
     surrogate that decides the size and the classes. `others` are loaded one at a time, and let go."""
-    dataset, inputs, models, labels_fit = None, None, [], False
+    dataset = None
     with problems:
         dataset = opened(job, data, options, problems, choose)
+    inputs = with_models(job, dataset, kept, others, options, problems)
+    problems.raise_any()
+    if inputs is None:
+        raise SpilloverError("Give at least one surrogate.")
+    return inputs
+
+
+def with_models(
+    job: Job,
+    dataset: Dataset | None,
+    kept: Models,
+    others: Models,
+    options: FramingOptions,
+    problems: Problems,
+) -> Inputs | None:
+    """As `checked_inputs`, for data that is open, or failed to. What is wrong is left in `problems`."""
+    inputs, models, labels_fit = None, [], False
     job.progress.start("Checking models")
     for index, model in enumerate([*as_list(kept), *as_list(others)]):
         with problems:
@@ -115,18 +145,9 @@ def checked_inputs(
                 classes = classifier.require_surrogate(
                     torch.empty(0, *framing.shape, device=job.device)
                 ).classes
-                named = Classes(classifier.name, classes, classifier.class_names)
-                inputs = Inputs(
-                    resolve(dataset, named), framing, classes, named.shown(dataset.class_order), models
-                )
+                inputs = Inputs.of(dataset, framing, classes, models)
             if inputs:
-                predict = Predictor(classifier, inputs.framing.shape, 0, job.device)
-                require_same_classes(classifier.name, predict.classes, inputs.classes)
                 # Labels that the surrogate refuses would be refused again by every other model.
-                if inputs.dataset.labels_from and (index == 0 or labels_fit):
-                    check_labels(inputs.dataset, inputs.framing, classifier.name, predict, inputs.classes)
-                    labels_fit = True
-    problems.raise_any()
-    if inputs is None:
-        raise SpilloverError("Give at least one surrogate.")
+                inputs.check(job, classifier, with_labels=index == 0 or labels_fit)
+                labels_fit = True
     return inputs

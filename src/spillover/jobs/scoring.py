@@ -1,9 +1,10 @@
 """Score victims on a finished run's saved pixels."""
 
 import gc
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache, partial
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from spillover.core.options import EvaluateRunOptions, Models
 from spillover.data.images import Framing
 from spillover.defenses import stages
 from spillover.defenses.stages import Defense, Defenses
+from spillover.engine.predictor import Predictor
 from spillover.engine.victim import Victim
 from spillover.jobs.attempt import Attempt
 from spillover.jobs.job import Job, started
@@ -22,7 +24,7 @@ from spillover.models.classifier import Classifier, require_same_classes
 from spillover.models.loaders import as_list, load_model
 from spillover.reporting.findings import victim_name
 from spillover.reporting.page import write_page
-from spillover.store.records import Summary, VictimKey
+from spillover.store.records import ModelEntry, RunRecord, Summary, VictimKey
 from spillover.store.results import Results
 from spillover.store.resume import differences
 from spillover.store.run_folder import RunFolder
@@ -44,28 +46,23 @@ def evaluate_run(
         >>> spillover.evaluate_run("crafted", "other.py:build")["victims"][0]["images"]
         4
     """
+    folder, record, problems = RunFolder(run), None, Problems()
     with started(options) as job:
-        return score_run(job, RunFolder(run), victim, defense)
-
-
-def score_run(
-    job: Job, folder: RunFolder, victims: Models, specs: Defenses, twins: Sequence[RunFolder] = ()
-) -> Summary:
-    record, problems = None, Problems()
-    with problems:
-        record = folder.read_finished_record()
-    defenses = load_defenses(specs, victims, problems)
-    for model in as_list(victims):
         with problems:
-            classifier = load_model(model)
-            if record:
-                classifier = in_order_of(record.get("class_names"), classifier)
-                profile = classifier.profile(torch.empty(0, *record["data"]["shape"], device=job.device))
-                require_same_classes(classifier.name, profile.classes, record["classes"])
-            del classifier
-    problems.raise_any()
-    with folder.locked(job.team.leads):
-        return Scorer(job, folder, twins).score(victims, defenses)
+            record = folder.read_finished_record()
+        defenses = load_defenses(defense, victim, problems)
+        for model in as_list(victim):
+            with problems:
+                classifier = load_model(model)
+                if record:
+                    classifier = in_order_of(record.get("class_names"), classifier)
+                    profile = classifier.profile(torch.empty(0, *record["data"]["shape"], device=job.device))
+                    require_same_classes(
+                        classifier.name, profile.classes, record["classes"] or profile.classes
+                    )
+                del classifier
+        problems.raise_any()
+        return score_victims(job, [folder], victim, defenses)
 
 
 def load_defenses(specs: Defenses, victims: Models, problems: Problems) -> list[Defense]:
@@ -77,92 +74,127 @@ def load_defenses(specs: Defenses, victims: Models, problems: Problems) -> list[
     return loaded
 
 
-class Scorer:
-    """Adds victims to a finished run, whose lock the team holds.
-
-    `twins` are other finished runs. Answers that one holds for the same clean images are not asked for again.
-    """
-
-    def __init__(self, job: Job, folder: RunFolder, twins: Sequence[RunFolder] = ()) -> None:
+def score_victims(
+    job: Job, folders: Sequence[RunFolder], victims: Models, defenses: Sequence[Defense]
+) -> Summary:
+    """Add victims to finished runs on the same clean images, and return the last run's summary."""
+    record = folders[-1].read_record()
+    shape, count = record["data"]["shape"], (len(folders) + 1) * record["data"]["images"]
+    with ExitStack() as locks:
+        for folder in folders:
+            locks.enter_context(folder.locked(job.team.leads))
         job.team.wait()
-        self.job, self.folder, self.twins, self.before = job, folder, twins, Results.open(folder.path)
-        self.record, samples, self.summary = self.before.record, self.before.samples, self.before.summary
-        self.attempt = Attempt(job, folder, Framing.of_shape(self.record["data"]["shape"]), {})
-        self.files = dict(
-            enumerate([each.clean for each in samples] + [each.adversarial for each in samples])
-        )
-        job.team.wait()
-
-    def score(self, victims: Models, defenses: Sequence[Defense]) -> Summary:
         try:
             for victim in as_list(victims):
-                self.job.progress.start("Loading a victim")
+                job.progress.start("Loading a victim")
                 if isinstance(victim, str | Path):
                     gc.collect()  # Graphs are cyclic, so this is what frees the model before.
-                self._score(in_order_of(self.record.get("class_names"), load_model(victim)), defenses)
+                model = in_order_of(record.get("class_names"), load_model(victim))
+                scorer = Scorer(job, model, model.describe(shape, job.device), shape, count)
+                for folder in folders:
+                    scorer.add_to(folder, defenses)
+                del model, scorer
         finally:
-            if self.job.team.leads:
-                write_page([Results.open(self.folder.path)], self.folder.report)
-        self.job.team.wait()
-        return self.summary
+            for folder in folders if job.team.leads else ():
+                write_page([Results.open(folder.path)], folder.report)
+        return job.team.of_leader(folders[-1].read_summary() if job.team.leads else None)  # type: ignore[return-value]
 
-    def _score(self, model: Classifier, defenses: Sequence[Defense]) -> None:
-        job, shape, count = self.job, self.attempt.framing.shape, len(self.before.samples)
-        predictor, described = (
-            cache(partial(job.predictor, model, shape, 2 * count)),
-            model.describe(shape, job.device),
-        )
-        for defense in (None, *defenses):
-            name, weights = (defense.name, defense.weights_hash) if defense else (None, None)
-            key: VictimKey = {**described, "defense": name, "defense_hash": weights}
-            saved = self.folder.ledger(key)
-            if model.is_opaque and not defense:
-                rows = zip(self.before.samples, self.before.rows(key), strict=False)
-                earlier = {sample.adversarial: row.adversarial_prediction for sample, row in rows}
-                self.attempt.require_same_answers(Victim(predictor()), earlier)
-            if not self._is_scored(key):
-                if job.team.leads and not model.is_opaque and (clean := self._answers_of_a_twin(key)):
-                    saved.write(range(count), ([answer] for answer in clean))
-                task = f"Scoring {model.name}" + (f" behind {name}" if name else "")
-                victim = Victim(predictor(), defense, self.record["seed"])
-                answers = list(self.attempt.answers(task, victim, self.files, saved).values())
-                self._refuse_a_constant(key, answers)
-                if job.team.leads:
-                    self.summary = self.folder.add_victim(self.summary, key, answers[:count], answers[count:])
-                self.summary = job.team.of_leader(self.summary)
-            if job.team.leads:
-                saved.remove()
 
-    def _refuse_a_constant(self, victim: VictimKey, answers: Sequence[int]) -> None:
-        """With one right answer at most, or without true labels, the report's note on it is enough."""
-        labels = [sample.label for sample in self.before.samples]
-        is_constant = len(set(answers)) == 1 and 1 < labels.count(answers[0]) < len(labels)
+def victim_key(model: ModelEntry, defense: Defense | None) -> VictimKey:
+    name, weights = (defense.name, defense.weights_hash) if defense else (None, None)
+    return {**model, "defense": name, "defense_hash": weights}
+
+
+def is_scored(folder: RunFolder, summary: Summary, victim: VictimKey) -> bool:
+    """Another model or defence under the same name is refused."""
+    namesakes = [entry for entry in summary["victims"] if entry["name"] == victim["name"]]
+    for entry in namesakes:
+        is_alike = entry["defense"] == victim["defense"]
+        keys = ("name", "weights", "weights_hash", "identity", *["defense_hash"] * is_alike)
+        changes = list(differences(*({key: each.get(key) for key in keys} for each in (entry, victim))))
+        what = victim["defense"] if changes and changes[0].startswith("defense") else victim["name"]
+        reason = "with other weights" if changes and " was " in changes[0] else f"but {''.join(changes)}"
         require(
-            not (is_constant and self.record["data"]["labels_from"]),
-            f"{victim_name(victim)} gives every image the same class, so it would look robust. Check its "
-            "weights and preprocessing.",
+            not changes,
+            f"{folder.path} already holds results for '{what}' {reason}. Give this one another name.",
         )
+    return any(entry["defense"] == victim["defense"] for entry in namesakes)
 
-    def _is_scored(self, victim: VictimKey) -> bool:
-        namesakes = [entry for entry in self.summary["victims"] if entry["name"] == victim["name"]]
-        for entry in namesakes:
-            is_alike = entry["defense"] == victim["defense"]
-            keys = ("name", "weights", "weights_hash", "identity", *["defense_hash"] * is_alike)
-            changes = list(differences(*({key: each.get(key) for key in keys} for each in (entry, victim))))
-            what = victim["defense"] if changes and changes[0].startswith("defense") else victim["name"]
-            reason = "with other weights" if changes and " was " in changes[0] else f"but {''.join(changes)}"
-            require(
-                not changes,
-                f"{self.folder.path} already holds results for '{what}' {reason}. "
-                "Give this one another name.",
-            )
-        return any(entry["defense"] == victim["defense"] for entry in namesakes)
 
-    def _answers_of_a_twin(self, key: VictimKey) -> list[int]:
-        for twin in self.twins:
+@dataclass
+class Scorer:
+    """One victim, prepared once for about `count` images, in runs of one shape and one order of classes.
+
+    It is asked about each set of clean images once, and not at all if one of the `twins` holds its answers.
+    """
+
+    job: Job
+    model: Classifier
+    described: ModelEntry
+    shape: Sequence[int]
+    count: int
+    twins: Sequence[RunFolder] = ()
+    _clean: dict[Hashable, Sequence[int]] = field(default_factory=dict)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return self.job.predictor(self.model, self.shape, self.count)
+
+    def add_to(self, folder: RunFolder, defenses: Sequence[Defense]) -> None:
+        """The run is finished, and the team holds its lock."""
+        job, team, run = self.job, self.job.team, Results.open(folder.path)
+        summary, count = run.summary, len(run.samples)
+        attempt = Attempt(job, folder, Framing.of_shape(self.shape), {})
+        files = dict(
+            enumerate([each.clean for each in run.samples] + [each.adversarial for each in run.samples])
+        )
+        team.wait()
+        for defense in (None, *defenses):
+            key = victim_key(self.described, defense)
+            saved = folder.ledger(key)
+            if self.model.is_opaque and not defense:
+                rows = zip(run.samples, run.rows(key), strict=False)
+                earlier = {sample.adversarial: row.adversarial_prediction for sample, row in rows}
+                attempt.require_same_answers(Victim(self._predictor), earlier)
+            if not is_scored(folder, summary, key):
+                seen = _clean_images(run.record, key)
+                if team.leads and (clean := self._clean.get(seen) or self._answers_of_a_twin(seen, key)):
+                    saved.write(range(count), ([answer] for answer in clean))
+                victim = Victim(self._predictor, defense, run.record["seed"])
+                answers = list(attempt.answers(f"Scoring {victim_name(key)}", victim, files, saved).values())
+                _refuse_a_constant(run, key, answers)
+                if team.leads:
+                    summary = folder.add_victim(summary, key, answers[:count], answers[count:])
+                summary = team.of_leader(summary)
+                self._clean[seen] = answers[:count]
+            if team.leads:
+                saved.remove()
+        team.wait()
+
+    def _answers_of_a_twin(self, seen: Hashable, key: VictimKey) -> list[int]:
+        for twin in () if self.model.is_opaque else self.twins:
             with suppress(SpilloverError):
-                if any(key.items() <= victim.items() for victim in twin.read_summary()["victims"]):
-                    results = Results.open(twin.path)
-                    if all(results.record.get(name) == self.record.get(name) for name in ("data", "seed")):
-                        return [row.clean_prediction for row in results.rows(key)]
+                holds = any(key.items() <= victim.items() for victim in twin.read_summary()["victims"])
+                if holds and _clean_images(twin.read_record(), key) == seen:
+                    return [row.clean_prediction for row in Results.open(twin.path).rows(key)]
         return []
+
+
+def _clean_images(record: RunRecord, victim: VictimKey) -> Hashable:
+    """What decides a model's answers on a run's clean images. Only a defence draws from the seed."""
+    data, defense = (
+        record["data"],
+        victim["defense"] and (victim["defense"], victim["defense_hash"], record["seed"]),
+    )
+    return data["hash"], *data["shape"], data["resize"], tuple(record.get("class_names") or ()), defense
+
+
+def _refuse_a_constant(run: Results, victim: VictimKey, answers: Sequence[int]) -> None:
+    """With one right answer at most, or without true labels, the report's note on it is enough."""
+    labels = [sample.label for sample in run.samples]
+    is_constant = len(set(answers)) == 1 and 1 < labels.count(answers[0]) < len(labels)
+    require(
+        not (is_constant and run.record["data"]["labels_from"]),
+        f"{victim_name(victim)} gives every image the same class, so it would look robust. Check its "
+        "weights and preprocessing.",
+    )

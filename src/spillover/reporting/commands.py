@@ -15,7 +15,8 @@ def command(results: Results) -> str:
         "eps": results.budget().removeprefix("L2 ")
         if results.budget() == _exact(results.eps)
         else results.eps,
-        "size": "x".join(map(str, data["shape"][1:])),
+        "import": shlex.split(given.get("imports") or ""),
+        "size": "imported" not in record and "x".join(map(str, data["shape"][1:])),
         "resize": data["resize"] != "squash" and data["resize"],
         "label-base": data["labels_from"] and str(data["label_base"]),
         "ignore-labels": data["labels_from"] is None,
@@ -27,7 +28,7 @@ def command(results: Results) -> str:
         "no-compile": given.get("compile") == "False",
         "out": f"{results.name}-again",
     }
-    words = ["spillover", name, given.get("data") or "DATA"]
+    words = ["spillover", name, given.get("adversarial") or given.get("data") or "DATA"]
     for option, values in options.items():
         for value in filter(None, values if isinstance(values, list) else [values]):
             words += [f"--{option}"] if value is True else [f"--{option}", str(value)]
@@ -42,15 +43,28 @@ def _exact(value: float) -> str:
 def _of_run(results: Results) -> tuple[str, dict[str, Any]]:
     record, victims = results.record, results.summary["victims"]
     attack = record["attack"]
-    return "run" if victims else "craft", {
+    shared = {
         "surrogate": [each["name"] for each in record["surrogates"]],
-        "attack": attack["name"],
+        "attack": "imported" not in record and attack["name"],
         "victim": list(dict.fromkeys(victim["name"] for victim in victims)),
         "defense": list(dict.fromkeys(victim["defense"] for victim in victims)),
         "norm": attack["budget"]["part"] == "L2" and "l2",
+        "targeted": attack["targeted"],
+    }
+    if imported := record.get("imported"):
+        given = record["given"]
+        return "evaluate", {
+            "clean": given["data"],
+            **shared,
+            "clip": imported["clipped"],
+            "limit": given["limit"],
+            "subset": any(each["kind"] == "subset" for each in results.summary["warnings"]),
+        }
+    return "run" if victims else "craft", {
+        **shared,
         "steps": attack["steps"],
         "step-size": _exact(attack["step_size"]),
-        "targeted": attack["targeted"],
+        "at-step": record.get("stopped_at"),
         "limit": len(results.samples) + len(record["data"]["skipped"]),
         "precision": record["requested_precision"] != "auto" and record["requested_precision"],
     }

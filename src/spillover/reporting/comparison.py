@@ -24,8 +24,16 @@ class Row(NamedTuple):
             low, high = (100 * bound for bound in paired.interval)
             difference = f"{100 * paired.difference:+.1f} ({low:+.1f} to {high:+.1f})"
         attack = "audit" if results.audit else findings.attack_name(results)
-        gradients = str(results.summary["gradients_per_image"])
-        return self.run, attack, results.budget(), *findings.victim_row(self.victim), gradients, difference
+        gradients = results.summary["gradients_per_image"]
+        cost = "unknown" if gradients is None else str(gradients)
+        return (
+            self.run,
+            attack,
+            findings.budget_kept(results),
+            *findings.victim_row(self.victim),
+            cost,
+            difference,
+        )
 
 
 def run_names(runs: Sequence[Results]) -> list[str]:

@@ -1,5 +1,7 @@
 """Results in words, shared by the terminal and the report."""
 
+from collections.abc import Container
+
 from spillover.core.errors import some
 from spillover.reporting.audits import AuditWords, Verdict, interval
 from spillover.store.records import VictimEntry, VictimKey
@@ -31,7 +33,17 @@ def attack_name(results: Results) -> str:
     if results.audit:
         return f"Audit of {results.audit['model']}"
     record = results.record
-    return f"{record['attack']['name']} on {' and '.join(each['name'] for each in record['surrogates'])}"
+    name = record["attack"]["name"] + " (imported)" * ("imported" in record)
+    stopped = f" after step {record['stopped_at']}" if record.get("stopped_at") else ""
+    surrogates = " and ".join(each["name"] for each in record["surrogates"])
+    return name + stopped + (f" on {surrogates}" if surrogates else "")
+
+
+def budget_kept(results: Results) -> str:
+    """The budget never stands alone beside images that break it."""
+    if not results.summary.get("over_budget"):
+        return results.budget()
+    return f"{results.budget()} EXCEEDED, up to {results.budget(results.summary['measured_eps'])}"
 
 
 def headline(results: Results) -> str:
@@ -40,11 +52,15 @@ def headline(results: Results) -> str:
     measured = results.summary.get("measured_eps", results.eps)
     spent = f" (the largest change is {results.budget(measured)})" if measured < 0.995 * results.eps else ""
     aim = "targeted" if attack["targeted"] else "untargeted"
-    return f"{attack_name(results)}: {len(results.samples)} images, {norm}{results.budget()}{spent}, {aim}"
+    return (
+        f"{attack_name(results)}: {len(results.samples)} images, {norm}{budget_kept(results)}{spent}, {aim}"
+    )
 
 
 def cost(results: Results) -> str:
     record, summary = results.record, results.summary
+    if summary["seconds_per_image"] is None:
+        return f"The largest change is {results.budget(summary['measured_eps'])}. The cost is not known."
     compiled = ", compiled" if any(prepared["plan"]["compiled"] for prepared in record["prepared"]) else ""
     return (
         f"{summary['gradients_per_image']} gradients and {summary['seconds_per_image']:.2f} s per image "
@@ -55,6 +71,12 @@ def cost(results: Results) -> str:
 def verdict(results: Results) -> Verdict:
     if results.audit:
         return AuditWords(results, results.audit).verdict()
+    if over := results.summary.get("over_budget"):
+        return Verdict(
+            f"This is no fair result at {results.budget()}: {len(over)} of the images lie outside it.",
+            [],
+            "fail",
+        )
     scored = [victim for victim in results.summary["victims"] if victim["success"] is not None]
     scored = sorted([each for each in scored if each["black_box"]] or scored, key=_success)
     if not scored:
@@ -94,11 +116,14 @@ def warnings(results: Results) -> list[str]:
     return [each["text"] for each in results.summary.get("warnings", ())]
 
 
-def notes(results: Results) -> list[str]:
+def notes(results: Results, names: Container[str] | None = None) -> list[str]:
+    """With `names`, only those victims are spoken of."""
+    victims = [each for each in results.summary["victims"] if names is None or each["name"] in names]
     record, data = results.record, results.record["data"]
     found = [*record["notes"], *data["notes"]]
     if data["labels_from"] is None:
         labeller = "the model's own" if results.audit else "the first surrogate's"
+        labeller = "the first victim's" if "imported" in record else labeller
         found.append(
             f"No labels were used, so the images are model-labelled: each takes {labeller} clean prediction."
         )
@@ -118,13 +143,13 @@ def notes(results: Results) -> list[str]:
         found.append(f"These are identical pictures with different labels: {some(pairs, 10, '; ')}.")
     found += [
         f"{victim_name(victim)} gives every image the same class, so it cannot be told from a broken model."
-        for victim in results.summary["victims"]
+        for victim in victims
         if len({answer for row in results.rows(victim) for answer in row[-2:]}) == 1
     ]
     return found + [
         f"{victim_name(victim)} gets only {victim['clean_correct']} of {victim['images']} clean "
         "images right, "
         "so its success rate says little. Check its classes and preprocessing."
-        for victim in results.summary["victims"]
+        for victim in victims
         if victim["clean_correct"] < victim["images"] / 4
     ]

@@ -1,6 +1,7 @@
 """One run, one audit or a comparison, as a page that needs no other file."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,7 +15,8 @@ from spillover.reporting.visibility import visibility
 from spillover.store.results import Results
 
 
-def write_page(runs: Sequence[Results], file: Path) -> None:
+@cache
+def templates() -> Environment:
     pages = Environment(
         loader=PackageLoader("spillover.reporting", "."),
         autoescape=True,
@@ -22,23 +24,31 @@ def write_page(runs: Sequence[Results], file: Path) -> None:
         trim_blocks=True,
     )
     pages.filters["victim_row"] = findings.victim_row
+    return pages
+
+
+def write_page(runs: Sequence[Results], file: Path) -> None:
     first, (rows, caveats), is_single = runs[0], comparison.compare(runs), len(runs) == 1
-    page = pages.get_template("page.html.jinja").render(
-        findings=findings,
-        first=first,
-        audit=AuditWords(first, first.audit) if is_single and first.audit else None,
-        is_single=is_single,
-        runs=list(
-            zip(comparison.run_names(runs), runs, map(command, runs), map(visibility, runs), strict=True)
-        ),
-        title=findings.headline(first) if is_single else f"{len(runs)} runs compared",
-        verdict=findings.verdict(first) if is_single else _verdict(rows),
-        notes=all_notes(runs, caveats),
-        compared=[dict(zip(comparison.COLUMNS, row.cells(), strict=True)) for row in rows],
-        chart=figures.chart(runs),
-        heat_map=figures.heat_map(runs),
-        by_class=figures.by_class(runs),
-        gallery=gallery(first),
+    page = (
+        templates()
+        .get_template("page.html.jinja")
+        .render(
+            findings=findings,
+            first=first,
+            audit=AuditWords(first, first.audit) if is_single and first.audit else None,
+            is_single=is_single,
+            runs=list(
+                zip(comparison.run_names(runs), runs, map(command, runs), map(visibility, runs), strict=True)
+            ),
+            title=findings.headline(first) if is_single else f"{len(runs)} runs compared",
+            verdict=findings.verdict(first) if is_single else _verdict(rows),
+            notes=all_notes(runs, caveats),
+            compared=[dict(zip(comparison.COLUMNS, row.cells(), strict=True)) for row in rows],
+            chart=figures.chart(runs),
+            heat_map=figures.heat_map(runs),
+            by_class=figures.by_class(runs),
+            gallery=gallery(first),
+        )
     )
     write_text(file, page)
 

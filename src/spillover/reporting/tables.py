@@ -17,14 +17,22 @@ _LATEX = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        "±": r"$\pm$",
+        "†": r"$^\dagger$",
     }
 )
+_NOT_IN_LATEX = re.compile("[^ -~À-ÏÑ-Ýß-ïñ-ýÿ]")
 _SCORES = ("images", "clean_correct", "fooled", "success", "success_low", "success_high", "error")
 _PAIRED = ("paired_images", "difference", "difference_low", "difference_high")
 
 
 def one_line(text: str) -> str:
     return " ".join("".join(character if character.isprintable() else " " for character in text).split())
+
+
+def latex_text(text: str) -> str:
+    """pdfLaTeX stops at a character that its default fonts lack, so such a one is shown by its number."""
+    return _NOT_IN_LATEX.sub(lambda found: f"U+{ord(found[0]):04X}", one_line(text).translate(_LATEX))
 
 
 def markdown_text(text: str) -> str:
@@ -48,8 +56,7 @@ def as_markdown(rows: Sequence[Row], notes: Sequence[str]) -> str:
 def as_latex(rows: Sequence[Row], notes: Sequence[str]) -> str:
     """A tabular that needs no package."""
     header, *body = (
-        " & ".join(one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
-        for cells in (COLUMNS, *(row.cells() for row in rows))
+        " & ".join(map(latex_text, cells)) + r" \\" for cells in (COLUMNS, *(row.cells() for row in rows))
     )
     table = [
         rf"\begin{{tabular}}{{llll{'r' * (len(COLUMNS) - 4)}}}",
@@ -59,16 +66,22 @@ def as_latex(rows: Sequence[Row], notes: Sequence[str]) -> str:
         *body,
         r"\hline",
     ]
-    return "\n".join(
-        [*table, r"\end{tabular}", *(f"\n{one_line(note).translate(_LATEX)}" for note in notes), ""]
-    )
+    return "\n".join([*table, r"\end{tabular}", *(f"\n{latex_text(note)}" for note in notes), ""])
 
 
 def as_spreadsheet(rows: Sequence[Row], notes: Sequence[str]) -> str:
     """Rates are fractions, and the notes are the last column of the first row."""
     header = ("run", "attack", "surrogates", "norm", "eps", "victim", "defense", "black_box", *_SCORES)
     return as_csv(
-        (*header, "gradients_per_image", "seconds_per_image", *_PAIRED, "notes"),
+        (
+            *header,
+            "gradients_per_image",
+            "seconds_per_image",
+            *_PAIRED,
+            "measured_eps",
+            "over_budget",
+            "notes",
+        ),
         (
             (
                 run,
@@ -79,6 +92,8 @@ def as_spreadsheet(rows: Sequence[Row], notes: Sequence[str]) -> str:
                 *(victim.get(key) for key in ("name", "defense", "black_box", *_SCORES)),
                 *(results.summary.get(key) for key in ("gradients_per_image", "seconds_per_image")),
                 *((paired.images, paired.difference, *paired.interval) if paired else [None] * len(_PAIRED)),
+                results.summary.get("measured_eps"),
+                len(results.summary.get("over_budget", ())),
                 "" if number else " ".join(notes),
             )
             for number, (run, results, victim, paired) in enumerate(rows)

@@ -7,10 +7,9 @@ from functools import cache
 
 import torch
 
-from spillover.defenses.stages import defense
+from spillover.comparing.shelf import Shelved
 from spillover.engine.loop import passes_per_member
 from spillover.jobs.inputs import DEFAULT_SIZE
-from spillover.models.classifier import Classifier
 from spillover.reproducing.attacks import attack_of, needs_search
 from spillover.reproducing.grid import Row
 from spillover.reproducing.runner import Runner
@@ -41,8 +40,7 @@ class _Tally:
     _counted: set[Hashable] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        # Naming a defence reads its checkpoint.
-        self._defense_name = cache(lambda spec: defense(spec).name)
+        self._flops = cache(_flops)
 
     def new_flops(self, row: Row) -> float:
         runner, per_image = self.runner, 0.0
@@ -59,16 +57,16 @@ class _Tally:
         return is_new
 
     def _forward(self, names: Sequence[str]) -> int:
-        return sum(_flops(model) for name in names if (model := self.runner.models.model(name)))
+        return sum(self._flops(model) for name in names if (model := self.runner.models.model(name)))
 
     def _scoring(self, row: Row, folder: RunFolder) -> int:
         """The clean images are scored for the first run alone."""
         entries = folder.read_summary()["victims"] if folder.has("summary.json") else ()
         held, flops = {(entry["name"], entry["defense"]) for entry in entries}, 0
         for model, specs in self.runner.models.scorings(row).items():
-            for name in (None, *map(self._defense_name, specs)):
+            for name in (None, *(self.runner.defense(spec).name for spec in specs)):
                 sets = sum(self._is_new(of, model.name, name) for of in (folder.path, "clean"))
-                flops += 0 if (model.name, name) in held else sets * _flops(model)
+                flops += 0 if (model.name, name) in held else sets * self._flops(model)
         return flops
 
     def _search(self, row: Row) -> float:
@@ -83,7 +81,8 @@ def _passes(runner: Runner, row: Row, spec: str) -> float:
     return passes_per_member(attack_of(runner.grid, row, spec), len(row.surrogates), 3)
 
 
-def _flops(model: Classifier) -> int:
+def _flops(shelved: Shelved) -> int:
+    model = shelved.load()
     return model.profile(torch.empty(0, 3, *model.size or DEFAULT_SIZE)).flops
 
 

@@ -7,14 +7,14 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from spillover.comparing.shelf import Shelf
 from spillover.core.errors import Problems, nearest, require, unknown
-from spillover.core.files import require_writable, write_text
 from spillover.core.keywords import with_keywords
 from spillover.core.options import Data, ModelLike, ReproduceOptions
 from spillover.data.dataset import Dataset
-from spillover.data.sources import open_dataset
-from spillover.defenses.stages import defense
+from spillover.data.sources import open_dataset, shown_as
 from spillover.jobs.job import started
+from spillover.methods.loose import import_methods
 from spillover.models.loaders import as_list, load_model, load_unweighted
 from spillover.reproducing.attacks import attack_of, needs_search
 from spillover.reproducing.estimate import estimate
@@ -23,10 +23,10 @@ from spillover.reproducing.models import GridModels
 from spillover.reproducing.runner import Runner
 from spillover.reproducing.saving import definition_of, earlier_result, save_result, with_kept_rows
 from spillover.searching.paths import ALGORITHMS
+from spillover.store.comparisons import REPRODUCTION_MARKER, require_ours
 from spillover.store.reproductions import REPRODUCTION, Cell, Reproduction, RowResult
 
 _SEARCH_IMAGES = 256
-_MARKER = ".reproductions"
 
 
 @with_keywords
@@ -55,11 +55,8 @@ def reproduce(
     """
     grid, folder, dry_run, limit = load_grid(name), Path(out), options.dry_run, options.limit
     rows, changes = _chosen(grid, as_list(options.only)), _search_changes(options)
-    require_writable(folder / _MARKER)
-    require(
-        (folder / _MARKER).exists() or not any(folder.glob("[!.]*")),
-        f"{folder} is not empty and holds no reproductions. Choose a new folder.",
-    )
+    require_ours(folder, REPRODUCTION_MARKER, "reproductions")
+    import_methods(options.imports)
     require(limit is None or limit > 0, f"The limit must be at least 1; got {limit}.")
     name = grid_file(name).stem
     earlier = earlier_result(folder, name)
@@ -68,16 +65,14 @@ def reproduce(
     apart = None if options.search_data is None else open_dataset(options.search_data, options)
     if apart is None and any(map(needs_search, grid.rows)):
         whole, apart = _split(whole)
-    models = GridModels(grid, use or {}, options.stand_ins, load_unweighted if dry_run else load_model)
+    models = GridModels(grid, use or {}, options.stand_ins, Shelf(load_unweighted if dry_run else load_model))
     with started(options) as job:
         runner = Runner(
             job, grid, models, replace(whole, items=whole.items[:limit]), apart, changes, folder, options
         )
         job.progress.start("Loading models")
         _check(runner, rows)
-        if not dry_run:
-            write_text(folder / _MARKER, "")
-        filled = estimate(runner, rows) if dry_run else [_measured(runner, row) for row in rows]
+        filled = estimate(runner, rows) if dry_run else _measured(runner, rows, shown_as(data))
     result: Reproduction = {
         "format_version": REPRODUCTION.version,
         "title": grid.title,
@@ -90,7 +85,9 @@ def reproduce(
         "notes": _notes(runner, rows, dry_run),
     }
     if not dry_run:
-        save_result(result := with_kept_rows(result, earlier, grid), folder, name)
+        result = with_kept_rows(result, earlier, grid)
+        if job.team.leads:
+            save_result(result, folder, name)
     return result
 
 
@@ -139,17 +136,21 @@ def _check(runner: Runner, rows: Sequence[Row]) -> None:
     for column in runner.grid.columns:
         for spec in filter(None, runner.models.defenses_of(column)):
             with problems:
-                defense(spec)
+                runner.defense(spec)
     problems.raise_any()
     for row in rows:
         runner.models.scorings(row)
 
 
-def _measured(runner: Runner, row: Row) -> RowResult:
+def _measured(runner: Runner, rows: Sequence[Row], data_name: str) -> list[RowResult]:
+    return [_row_result(runner, *each) for each in zip(rows, runner.fill(rows, data_name), strict=True)]
+
+
+def _row_result(runner: Runner, row: Row, measured: Sequence[Cell]) -> RowResult:
     values = row.published or [math.nan] * len(runner.grid.columns)
     cells: list[Cell] = [
         {"published": None if math.isnan(value) else value, **cell}
-        for value, cell in zip(values, runner.cells(row), strict=True)
+        for value, cell in zip(values, measured, strict=True)
     ]
     folders = [runner.run_folder(row, spec) for spec in row.attacks]
     return {

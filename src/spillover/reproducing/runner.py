@@ -1,4 +1,4 @@
-"""Fill a grid's cells. Each adversarial set and each path is made once, whichever cells or grids use it."""
+"""A grid as a comparison's runs. Each run and each path is made once, whichever cells or grids use it."""
 
 import hashlib
 import json
@@ -8,25 +8,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from spillover.comparing.filling import Filler, Placed, Source, Wanted
+from spillover.comparing.shelf import Shelved
 from spillover.core.attack import Attack
-from spillover.core.errors import SpilloverError
+from spillover.core.errors import Problems, SpilloverError, require
+from spillover.core.files import write_text
 from spillover.core.options import ReproduceOptions, RunOptions, SearchOptions
 from spillover.data.dataset import Dataset
 from spillover.data.images import Framing
+from spillover.defenses.stages import Defense, defense
 from spillover.jobs.job import Job
-from spillover.jobs.run import run
-from spillover.jobs.scoring import score_run
 from spillover.methods.description import describe
-from spillover.models.classifier import Classifier
 from spillover.parts.path import BackwardPath
 from spillover.reproducing.attacks import attack_of, attention_gradient, needs_search
 from spillover.reproducing.cells import error_cell
 from spillover.reproducing.grid import Column, Grid, Row, Search
 from spillover.reproducing.models import GridModels
 from spillover.searching.paths import ALGORITHMS, search
+from spillover.store.comparisons import REPRODUCTION_MARKER
 from spillover.store.reproductions import GAUGE, Cell
 from spillover.store.results import Results
-from spillover.store.run_folder import RunFolder
 
 _GAUGED_IMAGES = 100
 
@@ -48,6 +49,8 @@ class Runner:
     out: Path
     options: ReproduceOptions
     found_nothing: list[str] = field(default_factory=list)
+    _paths: dict[Path, BackwardPath] = field(default_factory=dict)
+    _defenses: dict[str, Defense] = field(default_factory=dict)
 
     def search_of(self, row: Row) -> Search:
         """A row keeps what sets its search apart: its own algorithm, and its share of the evaluations."""
@@ -82,46 +85,93 @@ class Runner:
         settings = attack, path, self.images_of(row), self.options.size, self.options.seed
         return self.out / "runs" / _key(self._names(row.surrogates), *settings)
 
-    def cells(self, row: Row) -> list[Cell]:
-        present = [model for name in self.needed(row) if (model := self.models.model(name))]
-        if len(present) < len(self.needed(row)):
-            return [{"measured": None} for _ in self.grid.columns]
-        surrogates, validators = present[: len(row.surrogates)], present[len(row.surrogates) :]
-        path = self._path(row, surrogates[0], validators) if needs_search(row) else None
+    def defense(self, spec: str) -> Defense:
+        if spec not in self._defenses:
+            self._defenses[spec] = defense(spec)
+        return self._defenses[spec]
+
+    def fill(self, rows: Sequence[Row], data_name: str) -> list[list[Cell]]:
+        """Each row's cells."""
+        options = self.options.into(RunOptions, precision="fp32")
+        filler = Filler(self.job, self.data, data_name, self.out / "runs", options)
+        possible = [
+            index for index, row in enumerate(rows) if all(list(map(self.models.model, self.needed(row))))
+        ]
+        placed: dict[int, list[Placed]] = {}
+        # What needs no search is checked before any search begins.
+        for searches in (False, True):
+            wanted = {
+                index: self._wanted(rows[index])
+                for index in possible
+                if needs_search(rows[index]) == searches
+            }
+            added = iter(
+                filler.add([each for runs in wanted.values() for each in runs], problems := Problems())
+            )
+            placed |= {index: [next(added) for _ in runs] for index, runs in wanted.items()}
+            for each in (each for runs in placed.values() for each in runs):
+                with problems:
+                    require(each.folders, each.misfit)
+            problems.raise_any()
+            if self.job.team.leads:
+                write_text(self.out / REPRODUCTION_MARKER, "")
+        filler.fill(with_pages=True)
+        missing: Cell = {"measured": None}
+        return [
+            self._cells(row, placed[index]) if index in placed else [missing] * len(self.grid.columns)
+            for index, row in enumerate(rows)
+        ]
+
+    def _shelved(self, names: Sequence[str]) -> tuple[Shelved, ...]:
+        return tuple(filter(None, map(self.models.model, names)))
+
+    def _wanted(self, row: Row) -> list[Wanted]:
+        path = self._path(row) if needs_search(row) else None
         if path and not path.weights:
             self.found_nothing.append(row.label)
-        runs = []
-        for spec in row.attacks:
-            attack, folder = attack_of(self.grid, row, spec, path), self.run_folder(row, spec)
-            options = self.options.into(RunOptions, limit=self.images_of(row), precision="fp32")
-            run(self.data, surrogates, attack, out=folder, **vars(options))
-            runs.append((attack, self._score(row, RunFolder(folder))))
+        source = Source(self._shelved(row.surrogates), self.images_of(row))
+        victims = {
+            model: list(map(self.defense, specs)) for model, specs in self.models.scorings(row).items()
+        }
+        return [
+            Wanted(
+                source,
+                attack_of(self.grid, row, spec, path),
+                self.options.seed,
+                victims,
+                name=self.run_folder(row, spec).name,
+            )
+            for spec in row.attacks
+        ]
+
+    def _cells(self, row: Row, placed: Sequence[Placed]) -> list[Cell]:
+        runs = [(each.wanted.attack, Results.open(self.out / "runs" / each.wanted.name)) for each in placed]
         stood_in = any(name in self.models.stand_ins for name in self.needed(row))
         return [
-            self._gauge(column, surrogates, runs) | {"stand_in": stood_in}
+            self._gauge(column, self._shelved(row.surrogates), runs) | {"stand_in": stood_in}
             if column.attention_blocks
             else error_cell(self.models, row, column, [results for _, results in runs], stood_in)
             for column in self.grid.columns
         ]
 
-    def _path(self, row: Row, surrogate: Classifier, validators: Sequence[Classifier]) -> BackwardPath:
+    def _path(self, row: Row) -> BackwardPath:
         assert self.search_data
-        settings = self.search_of(row).model_dump(exclude={"validators"})
-        settings |= {"eps": row.eps or self.grid.eps, "limit": None, "batch_size": None, "precision": "fp32"}
-        options = self.options.into(SearchOptions, **settings)
-        return search(surrogate, validators, self.search_data, out=self.path_file(row), **vars(options))
-
-    def _score(self, row: Row, folder: RunFolder) -> Results:
-        alike: dict[tuple[str, ...], list[Classifier]] = {}
-        for model, specs in self.models.scorings(row).items():
-            alike.setdefault(specs, []).append(model)
-        twins = [RunFolder(file.parent) for file in sorted(self.out.glob("runs/*/predictions.csv"))]
-        for specs, victims in alike.items():
-            score_run(self.job, folder, victims, specs, twins)
-        return Results.open(folder.path)
+        if (file := self.path_file(row)) not in self._paths:
+            settings = self.search_of(row).model_dump(exclude={"validators"})
+            settings |= {
+                "eps": row.eps or self.grid.eps,
+                "limit": None,
+                "batch_size": None,
+                "precision": "fp32",
+            }
+            options = self.options.into(SearchOptions, **settings)
+            names = row.surrogates[0], *self.search_of(row).validators
+            surrogate, *validators = (each.load() for each in self._shelved(names))
+            self._paths[file] = search(surrogate, validators, self.search_data, out=file, **vars(options))
+        return self._paths[file]
 
     def _gauge(
-        self, column: Column, surrogates: Sequence[Classifier], runs: Sequence[tuple[Attack, Results]]
+        self, column: Column, surrogates: Sequence[Shelved], runs: Sequence[tuple[Attack, Results]]
     ) -> Cell:
         sizes = []
         for attack, results in runs:
@@ -138,7 +188,12 @@ class Runner:
                 labels = [each.label for each in samples]
                 sizes.append(
                     attention_gradient(
-                        attack, column.attention_blocks, surrogates, images, labels, self.options
+                        attack,
+                        column.attention_blocks,
+                        [each.load() for each in surrogates],
+                        images,
+                        labels,
+                        self.options,
                     )
                 )
                 GAUGE.write(file, {"gradient": sizes[-1]})

@@ -106,6 +106,14 @@ class AuditOutline(Open):
     preprocessing: tuple[tuple[float, ...], tuple[float, ...], bool] | None
 
 
+class ImportEntry(Open):
+    """Images that another tool made. `resized` says how the clean ones were brought to their size."""
+
+    hash: str
+    resized: str | None
+    clipped: bool
+
+
 class RunSettings(Versioned):
     """What decides a run's images. A folder is resumed only with the same."""
 
@@ -114,6 +122,9 @@ class RunSettings(Versioned):
     requested_precision: NotRequired[str]
     surrogates: list[ModelEntry]
     data: DataEntry
+    # The step after which these images were kept, if the attack went on.
+    stopped_at: NotRequired[int | None]
+    imported: NotRequired[ImportEntry]
 
 
 class Choices(Open):
@@ -164,19 +175,22 @@ class VictimEntry(VictimKey):
 
 
 class Caution(Open):
-    """A reason to think that the figures are too low."""
+    """A reason to doubt the figures."""
 
     kind: str
     text: str
 
 
 class Summary(Versioned):
-    gradients_per_image: int
-    seconds_per_image: float
+    # The costs of images that another tool made are not known.
+    gradients_per_image: int | None
+    seconds_per_image: float | None
     victims: list[VictimEntry]
     warnings: NotRequired[list[Caution]]
     # The largest change that an image really has, in the budget's norm.
     measured_eps: NotRequired[float]
+    # The rows whose images lie outside the budget.
+    over_budget: NotRequired[list[int]]
     # The rows that repeat an earlier row's picture and label, and are not counted again.
     repeats: NotRequired[list[int]]
     # Pairs of rows that hold one picture under different labels.

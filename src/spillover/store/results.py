@@ -9,8 +9,14 @@ from pathlib import Path
 from spillover.core.errors import require
 from spillover.core.goal import Goal
 from spillover.core.imagenet import IMAGENET_CLASSES, imagenet_names
-from spillover.store.records import Audit, Prediction, RunRecord, Sample, Summary, VictimKey
+from spillover.store.records import Audit, BudgetEntry, Prediction, RunRecord, Sample, Summary, VictimKey
 from spillover.store.run_folder import RunFolder
+
+
+def shown_budget(budget: BudgetEntry, eps: float | None = None) -> str:
+    """The budget, or another size in its norm."""
+    eps = eps or budget["eps"]
+    return f"{255 * eps:.3g}/255" if budget["part"] == "LInf" else f"L2 {eps:g}"
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,7 @@ class Results:
         return self.record["attack"]["budget"]["eps"]
 
     def budget(self, eps: float | None = None) -> str:
-        eps = eps or self.eps
-        return f"{255 * eps:.3g}/255" if self.record["attack"]["budget"]["part"] == "LInf" else f"L2 {eps:g}"
+        return shown_budget(self.record["attack"]["budget"], eps)
 
     @cached_property
     def repeats(self) -> set[int]:
@@ -61,12 +66,12 @@ class Results:
         """In the order of the samples."""
         return self._by_victim[victim["name"], victim["defense"] or ""]
 
-    def outcomes(self, victim: VictimKey) -> dict[Sample, bool]:
-        """Whether each image that the victim gets right when clean has fooled it."""
+    def outcomes(self, victim: VictimKey, all_images: bool = False) -> dict[Sample, bool]:
+        """Whether each image that the victim gets right when clean, or each image at all, has fooled it."""
         return {
             sample: sample.goal.is_met_by(row.adversarial_prediction)
             for place, (sample, row) in enumerate(zip(self.samples, self.rows(victim), strict=True))
-            if row.clean_prediction == row.label and place not in self.repeats
+            if (all_images or row.clean_prediction == row.label) and place not in self.repeats
         }
 
     def content_of(self, sample: Sample) -> tuple[bytes, Goal]:

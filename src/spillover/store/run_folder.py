@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
@@ -70,6 +70,10 @@ class RunFolder:
         with self._reading(name), Image.open(self.path / name, formats=["PNG"]) as picture:
             return picture.copy()
 
+    def by_step(self, steps: Iterable[int], last: int) -> dict[int, "RunFolder"]:
+        """This folder holds the images after the `last` step. Earlier steps are runs inside it."""
+        return {step: RunFolder(self.path / f"step-{step}") for step in steps if step < last} | {last: self}
+
     def ledger(self, key: object) -> Ledger:
         return Ledger(self.path / f".scoring-{short_hash(key)}")
 
@@ -83,7 +87,11 @@ class RunFolder:
     @contextmanager
     def locked(self, leads: bool = True) -> Iterator[None]:
         """Of the processes that share a job, the one that `leads` holds the lock."""
-        for entry in (*(self.path / name for name in _SUBFOLDERS), *self.path.glob(".scoring-*")):
+        for entry in (
+            *(self.path / name for name in _SUBFOLDERS),
+            *self.path.glob(".scoring-*"),
+            *self.path.glob("step-*"),
+        ):
             require(not entry.is_symlink(), f"{entry} is a link, and could lead outside the run.")
         with exclusively(self.path / ".lock", self.path) if leads else nullcontext():
             for name in ("", *_SUBFOLDERS) if leads else ():
