@@ -17,7 +17,7 @@ from spillover.core.goal import Goal
 from spillover.core.streams import Streams
 from spillover.core.tensors import beside, image_mean
 from spillover.engine.crafter import Crafter
-from spillover.engine.loop import attack_batch
+from spillover.engine.loop import Steering, attack_batch
 from spillover.parts.white_box import AlongOutputs
 
 _MOMENTUM = 0.8
@@ -69,7 +69,9 @@ class SurrogateSteps(PerImage):
         def gradient(rows: slice) -> None:
             clean, start = (each[rows].to(prior.device, prior.dtype) for each in (self.clean, images))
             streams, pool = self.streams.of_rows(range(len(images))[rows]), prior.surrogates[0].network.pool
-            attack_batch(attack, prior.surrogates, clean, labels[rows].to(prior.device), streams, pool, start)
+            attack_batch(
+                attack, prior.surrogates, clean, labels[rows].to(prior.device), streams, pool, Steering(start)
+            )
 
         list(prior.batching.over(len(images), gradient))
         self.velocity = _MOMENTUM * self.velocity + torch.cat(found)

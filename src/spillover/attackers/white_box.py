@@ -17,7 +17,7 @@ from spillover.core.numerics import true_fp32
 from spillover.core.options import CraftOptions, GradientOptions
 from spillover.core.streams import Streams
 from spillover.core.tensors import beside
-from spillover.engine.loop import Outcome, Watch, attack_batch
+from spillover.engine.loop import Outcome, Steering, Watch, attack_batch
 from spillover.engine.memory import Batching
 from spillover.engine.network import Network
 from spillover.engine.plan import Workload, choose_batch_size
@@ -170,7 +170,13 @@ class _BatchAttack:
             self.streams.of_rows(rows.tolist()),
         )
         return attack_batch(
-            attack, [member], self.clean[rows], labels, streams, self.model.network.pool, start, watch
+            attack,
+            [member],
+            self.clean[rows],
+            labels,
+            streams,
+            self.model.network.pool,
+            Steering(start, watch),
         )
 
     def _diversified(self, chosen: Tensor) -> Tensor | None:

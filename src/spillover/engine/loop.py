@@ -23,6 +23,16 @@ from spillover.parts.losses import CrossEntropy
 Watch = Callable[[Tensor, Tensor], Tensor]
 
 
+class Steering(NamedTuple):
+    """For attackers that run the loop many times: where it starts, and who watches it."""
+
+    start: Tensor | None = None
+    watch: Watch | None = None
+
+
+_UNSTEERED = Steering()
+
+
 class Snapshot(NamedTuple):
     """The unrounded images after `step` steps, and the gradients spent until then."""
 
@@ -47,8 +57,7 @@ def attack_batch(
     labels: Tensor,
     streams: Streams,
     pool: Callable[[], Pool],
-    start: Tensor | None = None,
-    watch: Watch | None = None,
+    steering: Steering = _UNSTEERED,
     keep_at: Sequence[int] = (),
 ) -> Outcome:
     """Unless it is watched, no step waits for the device: faults are collected and looked at afterwards.
@@ -59,7 +68,7 @@ def attack_batch(
         all(step in range(1, attack.steps + 1) for step in keep_at),
         f"This attack has steps 1 to {attack.steps}, so it cannot be scored at {list(keep_at)}.",
     )
-    budget, size = attack.budget, attack.resolved_step_size
+    (start, watch), budget, size = steering, attack.budget, attack.resolved_step_size
     if start is None:
         start = budget.project(clean + budget.sample(clean, streams), clean) if attack.random_start else clean
     guide = None
