@@ -1,6 +1,8 @@
+import getpass
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,8 @@ settings.load_profile("seeded")
 # Tests run side by side, and tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Compiling takes minutes, so that cache alone outlives a session. Torch keys it by the code itself.
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{tempfile.gettempdir()}/spillover-tests-{getpass.getuser()}"
 
 
 @pytest.fixture(scope="session", autouse=True)

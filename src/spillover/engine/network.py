@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from spillover.core.attack import Pool, Sighting
 from spillover.core.errors import CaptureError, is_out_of_memory
+from spillover.core.numerics import true_fp32
 from spillover.core.rules import Rule, State
 from spillover.core.sites import Site, SiteMap
 from spillover.data.images import Framing, bundled_photos
@@ -17,8 +18,10 @@ from spillover.graph.capture import capture
 from spillover.graph.cuda import Forward
 from spillover.graph.rewrite import rewrite
 from spillover.graph.sites import find_sites
+from spillover.models.cache_key import cache_key
 from spillover.models.classifier import Classifier
 from spillover.models.outputs import to_scores
+from spillover.store.records import ModelEntry
 
 
 class Network:
@@ -42,11 +45,25 @@ class Network:
         return self._pool
 
     @cached_property
+    def description(self) -> ModelEntry:
+        return self.classifier.describe(self._framing.shape, self.device)
+
+    @cached_property
+    @true_fp32()
+    def key(self) -> tuple[object, ...] | None:
+        """What its results are kept under between runs. None where no key would notice every change."""
+        if self.classifier.foreign:
+            return None
+        # On a copy, since a forward pass may leave things behind.
+        inputs = self.classifier.preprocess(self.photos[:1])
+        rest = cache_key(self.classifier.frozen(self.device).body, inputs)
+        return (self.description["identity"], rest, self._framing.shape, str(self.device)) if rest else None
+
+    @cached_property
     def _captured(self) -> Graph | str:
+        model = self.classifier
         try:
-            return capture(
-                self.classifier.body, self.classifier.preprocess(self.photos), self.classifier.name
-            )
+            return capture(model.body, model.preprocess(self.photos), model.name, self.key)
         except CaptureError as error:
             return str(error)
 
@@ -73,7 +90,7 @@ class Network:
     def sighting(self) -> Sighting:
         sites = None if self.capture_fault else self.sites
         side = min(self.classifier.size or self._framing.size)
-        model = self.classifier.describe(self._framing.shape, self.device)
+        model = self.description
         return Sighting(
             model["name"], model["weights_hash"], str(model["identity"]), side, min(self._framing.size), sites
         )

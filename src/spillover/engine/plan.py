@@ -20,8 +20,8 @@ _WORTH_CAPTURING = {"cpu": 5e10, "cuda": 5e15}
 # its conversions are compiled. Thinner layers gain little, and lose much of a CNN's gradient to rounding.
 _INT8_OVER_BF16, _INT8_OVER_FP32 = 300, 100
 _INT8_SHARE = 0.35
-# Rough seconds on two CPU cores: what fusing saves per value and pass, and what compiling costs. That cost lies
-# between a first and a cached compilation's, since the cache must not change the plan and with it the pixels.
+# Rough seconds on two CPU cores: what fusing saves per value and pass, and what compiling costs. The cost is
+# between a first and a cached compilation's, since the cache must not change the plan, and so the pixels.
 _SAVED_PER_INT8_VALUE, _SAVED_PER_RULE_VALUE = 0.3e-9, 0.3e-9
 _COMPILER_START, _COMPILING_PER_LAYER = 8.0, 0.7
 

@@ -1,14 +1,17 @@
 """A surrogate made ready for an attack: captured, refined, lowered, compiled and checked."""
 
+import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import nullcontext
+from dataclasses import asdict, fields, is_dataclass
 from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from spillover.core.code_digest import code_digest
 from spillover.core.errors import CaptureError, SpilloverError, first_line, raise_resource_error
 from spillover.core.options import CraftOptions
 from spillover.core.rules import Binding, Pass, Rule
@@ -19,18 +22,22 @@ from spillover.engine.member import NO_CUES, Carried, Cues
 from spillover.engine.network import Network
 from spillover.engine.plan import Plan, Workload, candidates, lowering
 from spillover.graph.capture import quiet
-from spillover.graph.compiler import compile_program
+from spillover.graph.compiler import compile_program, compiled_code_kept
 from spillover.graph.cuda import Forward, Replayed
-from spillover.graph.hardware import abilities
+from spillover.graph.hardware import abilities, processor_key
 from spillover.graph.precision import lower
 from spillover.graph.program import Program
 from spillover.graph.pruning import prune
+from spillover.models.tracing import tensor_bytes
 from spillover.parts.path_rules import folded
+from spillover.store import cache
 from spillover.store.records import PreparedEntry
 
 # Rounding alone takes a deep ReLU network to about 0.6; a faulty kernel gives about 0.
 _LEAST_COSINE = 0.35
 _CHECKED_IMAGES = 2
+# Forward operations from which a check takes long enough for its verdict to be kept.
+_WORTH_KEEPING = 1e8
 
 
 class Surrogate:
@@ -115,19 +122,23 @@ def _first_faithful(
     batch_size: int,
     notes: list[str],
 ) -> Surrogate:
-    reference = Surrogate(network, rules, Plan())
-    if rules:
-        reference.forward = Program(network.with_rules(rules))
     expected = None
     for plan in plans[:-1]:
-        expected = expected or _probe(reference, _CHECKED_IMAGES)
+        key = _key_of_check(network, rules, plan, batch_size)
+        cosine: Any = cache.recall(key) if key else None
+        if cosine is None:
+            expected = expected or _probe(_plain_form(network, rules), _CHECKED_IMAGES)
         try:
-            with quiet():
+            with quiet(), compiled_code_kept() if plan.compiled else nullcontext():
                 surrogate = Surrogate(network, rules, plan)
-                # Compiled code and packed weights suit the first batch that they meet.
-                gradient, _ = _probe(surrogate, batch_size if plan.captured else _CHECKED_IMAGES, expected[1])
-            surrogate.cosine = _cosine(gradient, expected[0])
-            if surrogate.cosine >= _LEAST_COSINE:
+                if expected and cosine is None:
+                    # Compiled code and packed weights suit the first batch that they meet.
+                    count = batch_size if plan.captured else _CHECKED_IMAGES
+                    cosine = _cosine(_probe(surrogate, count, expected[1])[0], expected[0])
+                    if key:
+                        cache.keep(key, cosine)
+            surrogate.cosine = cosine
+            if cosine >= _LEAST_COSINE:
                 return surrogate
             reason = f"its gradient has a cosine of {surrogate.cosine:.2f} with fp32's"
         except Exception as error:
@@ -138,6 +149,38 @@ def _first_faithful(
             f"{network.classifier.name} did not run in {label} ({reason}), so a slower way was used."
         )
     return Surrogate(network, rules, plans[-1])
+
+
+def _plain_form(network: Network, rules: Sequence[tuple[Site, Rule]]) -> Surrogate:
+    plain = Surrogate(network, rules, Plan())
+    if rules:
+        plain.forward = Program(network.with_rules(rules))
+    return plain
+
+
+def _key_of_check(
+    network: Network, rules: Sequence[tuple[Site, Rule]], plan: Plan, batch_size: int
+) -> object:
+    """None where the check is always made: it is cheap, it compiles, or the rules hold the user's code."""
+    if not plan.captured or plan.compiled or network.device.type != "cpu":
+        return None
+    if network.profile.flops < _WORTH_KEEPING or not all(_is_built_in(rule) for _, rule in rules):
+        return None
+    settings = [(site.name, _settings(rule)) for site, rule in rules]
+    machine = processor_key(), abilities(network.device)
+    return network.key and (network.key, network.profile, settings, plan, batch_size, machine)
+
+
+def _is_built_in(rule: object) -> bool:
+    return type(rule).__module__.startswith("spillover.") and code_digest([rule, vars(rule)], False) is None
+
+
+def _settings(value: object) -> object:
+    if isinstance(value, Tensor):
+        return hashlib.sha256(tensor_bytes(value)).hexdigest()
+    if is_dataclass(value):
+        return type(value).__name__, [_settings(getattr(value, each.name)) for each in fields(value)]
+    return value
 
 
 @torch.enable_grad()

@@ -3,9 +3,10 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from functools import partial
 from io import StringIO
+from itertools import chain
 from operator import getitem
 
 import torch
@@ -17,8 +18,10 @@ from torch.fx.node import map_arg
 
 from spillover.core.errors import CaptureError, first_line, raise_resource_error
 from spillover.core.numerics import true_fp32
+from spillover.graph.encoding import decode, encode
 from spillover.graph.layers import gather_layers
 from spillover.graph.nodes import (
+    Shape,
     add_constant,
     arguments,
     image_dependent,
@@ -27,6 +30,7 @@ from spillover.graph.nodes import (
     value_of,
 )
 from spillover.graph.program import Program
+from spillover.store import cache
 
 aten = torch.ops.aten
 # An untrained network's outputs can lie so near the end of fp32's range that no digits are left to compare.
@@ -34,11 +38,26 @@ _FAINTEST = 1e-30
 
 
 @true_fp32()
-def capture(model: nn.Module, example: Tensor, name: str) -> Graph:
-    """Capture `model`, traced on the two images of `example`, and check the copy against it."""
+def capture(model: nn.Module, example: Tensor, name: str, key: object = None) -> Graph:
+    """Capture `model`, traced on the two images of `example`, and check the copy against it.
+
+    With a `key`, a graph that has passed is kept on disk, and later takes the place of both steps.
+    """
+    weights = dict(
+        chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    )
+    if content := key and cache.recall(key):
+        with suppress(Exception):
+            return _finished(decode(content, weights))
     try:
         with quiet():
-            graph = _trace(model, example)
+            graph, content = _trace(model, example), None
+            if key:
+                # The graph that is checked and used is the one that a later run will read.
+                with suppress(Exception):
+                    encoded = encode(graph, weights)
+                    graph, content = decode(encoded, weights), encoded
+            graph = _finished(graph)
         faults = _differences(model, Program(graph), example)
     except Exception as error:
         raise_resource_error(error)
@@ -48,6 +67,8 @@ def capture(model: nn.Module, example: Tensor, name: str) -> Graph:
             f"The captured graph of {name} gives {faults} than the model does. The usual causes are a custom "
             "autograd.Function, a backward hook, or randomness in the forward pass."
         )
+    if content:
+        cache.keep(key, content)
     return graph
 
 
@@ -81,6 +102,10 @@ def _trace(model: nn.Module, example: Tensor) -> Graph:
     graph = _own_graph(exported)
     if not _remove_mutation(graph):
         graph = _own_graph(exported.run_decompositions({}))
+    return graph
+
+
+def _finished(graph: Graph) -> Graph:
     _simplify(graph)
     gather_layers(graph)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
@@ -98,9 +123,14 @@ def _own_graph(exported: ExportedProgram) -> Graph:
             twins[node] = add_constant(graph, getattr(exported.graph_module, node.target))
         elif target := targets.get(node.name):
             twins[node] = add_constant(graph, stored[target].detach())
+            twins[node].meta["weight"] = target
         else:
             twins[node] = graph.node_copy(node, twins.__getitem__)
     _open_plain_regions(graph)
+    for node in graph.nodes:
+        traced = node.meta.pop("val", None)
+        if isinstance(traced, Tensor):
+            node.meta["val"] = Shape.of(traced)
     return graph
 
 

@@ -1,7 +1,10 @@
 """Compile a graph block by block. Like blocks share one compilation, which torch caches on disk."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import getitem
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +20,9 @@ from spillover.graph.nodes import (
 )
 from spillover.graph.program import Block, Program, computations, extract
 from spillover.graph.substitutes import substitute
+from spillover.store.cache import own_folder
 
+_FOLDER = "TORCHINDUCTOR_CACHE_DIR"
 _SMALLEST_BLOCK = 5
 # Fuse multiplications with sums, and keep a long formula in registers.
 _CPU_OPTIONS: dict[str, Any] = {
@@ -41,6 +46,22 @@ def compile_program(source: Graph, device: torch.device, dtype: torch.dtype) -> 
             shared[key] = torch.compile(block.run, dynamic=False, fullgraph=True, options=options)
         blocks.append(block._replace(run=shared[key]))
     return Program(graph, blocks)
+
+
+@contextmanager
+def compiled_code_kept() -> Iterator[None]:
+    """Torch keeps compiled code among temporary files. Use the cache folder, unless the user named one."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    before = cache_dir()
+    folder = (
+        own_folder(f"compiled-{torch.__version__}") if Path(before) == Path(default_cache_dir()) else None
+    )
+    os.environ[_FOLDER] = str(folder.absolute()) if folder else before
+    try:
+        yield
+    finally:
+        os.environ[_FOLDER] = before
 
 
 def likeness(block: Block) -> object:

@@ -42,6 +42,13 @@ def choose_device(
         ) from None
 
 
+def processor_key() -> str:
+    masks = [os.environ.get(key) for key in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY")]
+    return short_hash(
+        (platform.machine(), sorted(torch.cpu.get_capabilities().items()), torch.__version__, masks)
+    )
+
+
 @cache
 def abilities(device: torch.device) -> Abilities:
     if device.type == "cuda":
@@ -50,9 +57,7 @@ def abilities(device: torch.device) -> Abilities:
     vectorised = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if device.type != "cpu" or not (vectorised and torch.backends.mkldnn.is_available()):
         return Abilities(fast_bf16=device.type == "mps")
-    masks = [os.environ.get(key) for key in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY")]
-    machine = (platform.machine(), sorted(torch.cpu.get_capabilities().items()), torch.__version__, masks)
-    path = cache_folder() / f"cpu-{short_hash(machine)}.json"
+    path = cache_folder() / f"cpu-{processor_key()}.json"
     with suppress(SpilloverError):
         return CPU.read(path)
     measured = _measure_cpu()

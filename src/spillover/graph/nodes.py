@@ -4,13 +4,37 @@ Weights and other constants are `get_attr` nodes that hold their value in `meta[
 of a graph shares them, and a block that takes them as arguments can serve many layers.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
 # These read a tensor's size, type or device, and none of its values.
 _BLIND = {"sym_size", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
+
+
+class Shape(NamedTuple):
+    """A tensor's `meta["val"]`: its shape for one image, and the axes that grow with the batch."""
+
+    shape: tuple[int, ...]
+    growing: tuple[int, ...]
+
+    @classmethod
+    def of(cls, traced: torch.Tensor) -> "Shape":
+        sizes: list[Any] = list(traced.shape)
+        growing = tuple(
+            axis
+            for axis, size in enumerate(sizes)
+            if not isinstance(size, int) and size.node.expr.free_symbols
+        )
+        for axis in growing:
+            formula = sizes[axis].node.expr
+            sizes[axis] = formula.subs(dict.fromkeys(formula.free_symbols, 1))
+        return cls(tuple(map(int, sizes)), growing)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
 
 def operator_name(node: Node) -> str:
@@ -40,28 +64,19 @@ def add_constant(graph: Graph, value: object) -> Node:
 
 
 def is_tensor(node: Any) -> bool:
-    return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
+    return isinstance(node, Node) and isinstance(node.meta.get("val"), Shape)
 
 
 def batch_axis(node: Node) -> int | None:
     """The one axis whose length grows with the batch."""
     if not is_tensor(node):
         return None
-    axes = [axis for axis, size in enumerate(node.meta["val"].shape) if not _is_fixed(size)]
+    axes = node.meta["val"].growing
     return axes[0] if len(axes) == 1 else None
 
 
 def shape_for_one_image(node: Node) -> tuple[int, ...]:
-    return tuple(
-        int(size)
-        if _is_fixed(size)
-        else int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 1)))
-        for size in node.meta["val"].shape
-    )
-
-
-def _is_fixed(size: Any) -> bool:
-    return isinstance(size, int) or not size.node.expr.free_symbols
+    return node.meta["val"].shape
 
 
 def image_dependent(graph: Graph) -> set[Node]:
