@@ -12,10 +12,10 @@ from spillover.core.streams import centred
 IMAGES, LABELS = tiny.pictures(3).double(), torch.arange(3)
 
 
-def literal_fpr(model, image, label, blocks, diversity, scale, decay):
+def literal_fpr(model, image, label, blocks, diversity, scale, decay, history=()):
     """Algorithm 1 for one image, with the transformer written out."""
     streams, eps = streams_of(image), 16 / 255
-    history, velocity, adversarial = {}, 0, image
+    history, velocity, adversarial = dict(history), 0, image
 
     def mte(key, tokens):
         blended = decay * history.get(key, 0) + scale * tokens
@@ -59,6 +59,20 @@ def test_fpr_follows_algorithm_1(spec, settings):
     ours = spillover.craft(spillover.attack(spec), model, IMAGES, LABELS)
     literal = torch.cat([literal_fpr(model, IMAGES[[row]], LABELS[[row]], *settings) for row in range(3)])
     assert (ours - literal).abs().max() <= 0.501 / 255
+
+
+def test_foreign_history_is_one_pool_photographs_tokens_over_one_minus_the_decay():
+    model, start = tiny.vit().double(), {}
+    ours = spillover.craft(spillover.attack("mte(scale=0.6, decay=0.4, foreign=true)"), model, IMAGES, LABELS)
+    pool = network_of(model).pool().images
+    for row, draw in enumerate(streams_of(IMAGES).fractions()):
+        tokens = model._pos_embed(model.patch_embed(pool[[int(draw * len(pool))]])).detach()
+        for index, block in enumerate(model.blocks):
+            for key, norm, layer in (("attention", block.norm1, block.attn), ("mlp", block.norm2, block.mlp)):
+                output = 0.6 * layer(norm(tokens)).detach()
+                tokens, start[index, key] = tokens + output, output / (1 - 0.4)
+        literal = literal_fpr(model, IMAGES[[row]], LABELS[[row]], [], 0, 0.6, 0.4, start)
+        assert (ours[row] - literal).abs().max() <= 0.501 / 255
 
 
 def test_windows_stay_with_their_image():

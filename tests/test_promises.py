@@ -55,7 +55,7 @@ def random_combinations(count):
     return found
 
 
-SPECS = [*METHODS, "pas+fpr+di+pgd", *random_combinations(10)]
+SPECS = [*METHODS, "pas+fpr+di+pgd", "fpr(foreign=true)", *random_combinations(10)]
 REFINEMENTS = [name for name in METHODS if name == "pas" or spillover.attack(name).refinements]
 REFINEMENTS.remove("auto")
 

@@ -35,6 +35,7 @@ from .feature_mixing import DiversifyFeatures as DiversifyFeatures
 from .feature_mixing import MixCleanFeatures as MixCleanFeatures
 from .feature_mixing import TuneFeatures as TuneFeatures
 from .fpr import DiversifyAttention as DiversifyAttention
+from .fpr import ForeignTokenMomentum as ForeignTokenMomentum
 from .fpr import TokenMomentum as TokenMomentum
 from .learned_views import LearnedOperations as LearnedOperations
 from .linked_views import EasedWarps as EasedWarps

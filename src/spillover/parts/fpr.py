@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spillover.core.errors import require, require_in
-from spillover.core.rules import Binding, Pass
+from spillover.core.rules import Binding, Pass, Role
 from spillover.core.shortcuts import Shortcuts
 from spillover.core.sites import Kind, Site, SiteMap
 from spillover.core.streams import centred
+from spillover.core.tensors import beside
 
 
 class Settings(NamedTuple):
@@ -118,3 +119,25 @@ class TokenMomentum:
         blended = (self.scale * tokens).add(history, alpha=self.decay)
         # The previous pass's graph is already freed, so history is a constant.
         return blended, blended.detach()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForeignTokenMomentum(TokenMomentum):
+    """MTE whose history starts from the settled tokens of a photograph in the pool.
+
+    The authors' code starts each image from the one before it, by accident, and gains much by that.
+    """
+
+    role: ClassVar[Role] = Role.READS_CLEAN_AND_POOL
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_in("With foreign tokens, MTE's decay", self.decay, "(0, 1)")
+
+    def state(self, site: Site, history: Tensor | None, this: Pass) -> Tensor:
+        if history is not None or this.pool is None:
+            return super().state(site, history, this)
+        assert self.decay is not None
+        # A fork, so that every site draws the same photograph.
+        picks = (this.streams.fork().fractions() * len(this.pool)).astype(int)
+        return this.pool[beside(this.pool, picks)] / (1 - self.decay)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from spillover.core.errors import require_in
 from spillover.core.rules import Binding, Rule
 from spillover.core.sites import Site, SiteMap
-from spillover.parts.fpr import DiversifyAttention, TokenMomentum
+from spillover.parts.fpr import DiversifyAttention, ForeignTokenMomentum, TokenMomentum
 from spillover.parts.path import check_weights
 from spillover.parts.path_rules import Knob, Weighted, knobs
 from spillover.parts.reframing import Reframe
@@ -29,10 +29,8 @@ class Edits(EditsRecord):
             else ()
         )
         has_history = (self.scale, self.decay) != (1, 0)
-        return [
-            *amd,
-            *(TokenMomentum(scale=self.scale, decay=self.decay).bind(sites).rules if has_history else ()),
-        ]
+        mte = ForeignTokenMomentum if self.foreign else TokenMomentum
+        return [*amd, *(mte(scale=self.scale, decay=self.decay).bind(sites).rules if has_history else ())]
 
     def rules(self, sites: SiteMap) -> list[tuple[Site, Rule]]:
         used = {rule for rules in self.weights.values() for rule, weight in rules.items() if weight}

@@ -23,7 +23,10 @@ _DECIMALS = 4
 
 
 class Task(NamedTuple):
-    """What an algorithm is given. `rows` are the images that it may use, and `journal` is a shared file."""
+    """What an algorithm is given. `rows` are the images that it may use, and `journal` is a shared file.
+
+    `evaluations` is None where the search was given no such limit.
+    """
 
     objective: Objective
     knobs: Sequence[Knob]
@@ -32,6 +35,7 @@ class Task(NamedTuple):
     seed: int
     team: Team = ALONE
     journal: Path | None = None
+    evaluations: int | None = None
 
 
 class Algorithm(Protocol):

@@ -9,20 +9,19 @@ import torch
 from spillover.core.errors import BrokenGradientError
 from spillover.core.keywords import spelled
 from spillover.searching.driver import Task
+from spillover.searching.neighbourhoods import FRAGILE_RULES
 
 _FIRST_RATE, _LAST_RATE = 0.05, 0.01
 _START = 0.05
-# These skip paths start closed: a little of each, at every site, adds up to a ruined gradient.
-_START_CLOSED = ("skip_conv",)
 
 
 class GradientSearch:
     default_evaluations = 600
 
     def __init__(self, task: Task, start: Sequence[float] = ()) -> None:
-        self.objective, knobs, self.rows, self.batch_size, self.seed, self.team, _ = task
+        self.objective, knobs, self.rows, self.batch_size, self.seed, self.team, *_ = task
         self.weights = torch.tensor(
-            start or [0 if knob.rule in _START_CLOSED else _START for knob in knobs], dtype=torch.float32
+            start or [0 if knob.rule in FRAGILE_RULES else _START for knob in knobs], dtype=torch.float32
         )
         # A smooth ReLU has no slope at exactly 0, so it could never leave.
         self.lowest = torch.tensor([0.01 * (knob.rule == "smooth_activation") for knob in knobs])

@@ -61,7 +61,11 @@ def _weight(rule: str, now: Tuning) -> list[Tuning]:
 
 def _token_history(sites: SiteMap, now: Tuning) -> list[Tuning]:
     published = published_settings(sites)
-    return [_edited(now, scale=published.scale, decay=published.decay), _edited(now, scale=0.9, decay=0.1)]
+    return [
+        _edited(now, scale=scale, decay=decay, foreign=foreign)
+        for scale, decay in ((published.scale, published.decay), (0.9, 0.1))
+        for foreign in (True, False)
+    ]
 
 
 def _attention_blocks(sites: SiteMap, now: Tuning) -> list[Tuning]:

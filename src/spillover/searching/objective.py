@@ -112,9 +112,8 @@ class Objective:
     def tally(self, weights: Tensor, rows: Sequence[int], keep: bool = False) -> Tally:
         """Eq. 9 on one batch. With `keep`, later paths replay only the backward pass, while memory lasts."""
         forward = self._kept.get(tuple(rows)) or self._run_forward(self._images(rows), rows, weights.clone())
-        if keep and tuple(rows) not in self._kept and len(rows) <= self._room:
+        if keep and len(rows) + sum(map(len, self._kept)) <= self._room:
             self._kept[tuple(rows)] = forward
-            self._room -= len(rows)
         forward.weights.copy_(weights)
         (gradient,) = torch.autograd.grad(
             forward.loss, forward.images, retain_graph=tuple(rows) in self._kept
@@ -123,6 +122,10 @@ class Objective:
         with torch.no_grad():
             losses, fooled = self._validate(forward.images, gradient.sign(), rows)
         return Tally(len(rows), float(fooled.mean(0).sum()), float(losses.mean(0).sum()))
+
+    def keep_only(self, batches: Sequence[Sequence[int]]) -> None:
+        wanted = set(map(tuple, batches))
+        self._kept = {rows: forward for rows, forward in self._kept.items() if rows in wanted}
 
     def slope(self, weights: Tensor, rows: Sequence[int], seed: int = 0) -> Tensor:
         """The derivative of the validators' one-step loss with respect to every weight."""

@@ -24,7 +24,7 @@ from spillover.searching.driver import Checkpoint, Driver, Task
 from spillover.searching.gradient import GradientSearch
 from spillover.searching.inputs import SearchInputs, check_file, found_once, provenance, search_inputs
 from spillover.searching.objective import Objective, prepared_judges, search_precision
-from spillover.searching.sampling import RandomSearch, TpeSearch
+from spillover.searching.sampling import REVISION, RandomSearch, TpeSearch
 from spillover.searching.selection import differ
 from spillover.store.searches import SearchSettings
 
@@ -83,6 +83,8 @@ def _settings(options: SearchOptions) -> SearchSettings:
     plain: Any = {
         name: value for name, value in vars(options).items() if name in SearchSettings.__annotations__
     }
+    if options.algorithm != "gradient":
+        plain["revision"] = REVISION
     return plain | {"eps": budget_of("linf", options.eps).eps, "batch_size": options.batch_size or _BATCH}
 
 
@@ -108,7 +110,8 @@ def _find(inputs: SearchInputs, memory: float, checkpoint: Checkpoint) -> Backwa
     objective = Objective(network, space, judges, inputs.images, LInf(settings["eps"]), precision, memory)
 
     order, split = np.random.default_rng(seed).permutation(count).tolist(), round(count * _HELD_OUT_SHARE)
-    task = Task(objective, space, order[split:], size, seed, job.team, checkpoint.fresh_journal(job.team))
+    journal = checkpoint.fresh_journal(job.team)
+    task = Task(objective, space, order[split:], size, seed, job.team, journal, settings["evaluations"])
     held_out = in_batches(order[:split], size)
     driver = Driver(kind(task), objective, held_out, evaluations, settings["seconds"] or math.inf, job.team)
     best = driver.run(len(space), checkpoint, job.progress)

@@ -23,6 +23,7 @@ class SearchedImages(Open, total=False):
 
 class SearchSettings(SearchedImages, total=False):
     algorithm: str
+    revision: int
     space: str
     skip_kernel: str
     evaluations: int | None
@@ -112,12 +113,16 @@ class ViewRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class EditsRecord:
-    """AMD on `blocks`, MTE unless `scale` is 1 and `decay` 0, and a path. Its site "*" is all others."""
+    """AMD on `blocks`, MTE unless `scale` is 1 and `decay` 0, and a path. Its site "*" is all others.
+
+    With `foreign`, MTE's history starts from another photograph.
+    """
 
     blocks: tuple[int, ...] = ()
     diversity: float = 25.0
     scale: float = 1.0
     decay: float = 0.0
+    foreign: bool = False
     weights: dict[str, dict[str, float]] = field(default_factory=dict)
 
 

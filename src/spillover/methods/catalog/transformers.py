@@ -19,11 +19,11 @@ def mte(
     decay: float | None = None,
     blocks: tuple[int, ...] | None = None,
     modules: tuple[str, ...] = (),
+    foreign: bool = False,
 ) -> Recipe:
     """Blend every block's output with its value at earlier steps."""
-    return Recipe(
-        refinements=(parts.TokenMomentum(scale=scale, decay=decay, blocks=blocks, modules=modules),)
-    )
+    kind = parts.ForeignTokenMomentum if foreign else parts.TokenMomentum
+    return Recipe(refinements=(kind(scale=scale, decay=decay, blocks=blocks, modules=modules),))
 
 
 @method(paper=_FPR, needs="attention")
@@ -33,11 +33,12 @@ def fpr(
     diversity: float | None = None,
     scale: float | None = None,
     decay: float | None = None,
+    foreign: bool = False,
 ) -> Recipe:
     """AMD and MTE together."""
     return Recipe(
         refinements=amd(blocks=blocks, diversity=diversity).refinements
-        + mte(scale=scale, decay=decay).refinements
+        + mte(scale=scale, decay=decay, foreign=foreign).refinements
     )
 
 

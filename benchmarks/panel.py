@@ -1,0 +1,45 @@
+"""Craft on a set of labelled images, and print paired rows of success over a panel of victims."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+from common import VICTIMS, load_images, row
+
+import spillover
+from spillover.core.statistics import pooled_interval
+from spillover.engine.predictor import Predictor
+from spillover.graph.hardware import choose_device
+
+loaded = cache(spillover.load_model)
+
+
+class Panel:
+    """Success is among the images that each victim gets right. Intervals are at 95%, over images."""
+
+    def __init__(self, data: Path, limit: int | None, victims: Sequence[str] = VICTIMS) -> None:
+        self.images, self.labels = load_images(data, limit)
+        shape, device = self.images.shape[1:], choose_device()
+        self.victims = [Predictor(loaded(name), shape, len(self.images), device) for name in victims]
+        self.correct = self._answers(self.images) == self.labels
+        self.shares: dict[str, torch.Tensor] = {}
+        row("Row", "Success", "Interval", "Difference", "From")
+
+    def craft(self, attack: spillover.Attack | str, surrogate: str, **options: object) -> torch.Tensor:
+        attack = spillover.attack(attack) if isinstance(attack, str) else attack
+        return spillover.craft(attack, loaded(surrogate), self.images, self.labels, **options)
+
+    def show(self, name: str, adversarial: torch.Tensor, against: str | None = None) -> None:
+        fooled = self.correct & (self._answers(adversarial) != self.labels)
+        own = self.shares[name] = (fooled / self.correct.float().mean(1, keepdim=True)).mean(0)
+        low, high = pooled_interval(own.numpy(), len(self.victims))
+        cells = name, f"{100 * own.mean():.1f}", f"{100 * low:.0f} to {100 * high:.0f}"
+        row(*cells, *((self.difference(name, against), against) if against else ("", "")))
+
+    def difference(self, name: str, against: str) -> str:
+        change = 100 * (self.shares[name] - self.shares[against])
+        return f"{change.mean():+.1f} ± {1.96 * change.std() / len(change) ** 0.5:.1f}"
+
+    def _answers(self, images: torch.Tensor) -> torch.Tensor:
+        return torch.stack([victim(images) for victim in self.victims])
