@@ -61,6 +61,11 @@ def remixed(space: list[Knob], mix: Callable[[Knob], torch.Tensor]) -> list[Knob
     return [knob._replace(edit=replace(knob.edit, mix=mix(knob))) for knob in space]
 
 
+def on_a_finer_scale(knob: Knob) -> Knob:
+    """The printed kernel overflows unless gamma stays close to 1."""
+    return knob._replace(edit=lambda flow, weight: knob.edit(flow, weight / 50))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -81,7 +86,7 @@ def main() -> None:
     panel.show("Unchanged", panel.craft(IFGSM, OLD))
     show("SkipConv", ones, "Unchanged")
     show("SkipGrad", space_of("skip_grad"), "SkipConv")
-    show("Kernel as printed", space_of("skip_conv", "printed"), "SkipConv")
+    show("Kernel as printed", [*map(on_a_finer_scale, space_of("skip_conv", "printed"))], "SkipConv")
     show("Kernel summed", space_of("skip_conv", "summed"), "SkipConv")
     show("RepVGG's identity", remixed(square, lambda k: k.site.gain.diag()[:, :, None, None]), "SkipConv")
     show("Spatial convolutions only", [k for k in ones if k.site.window.kernel != (1, 1)], "SkipConv")
