@@ -61,8 +61,6 @@ def main() -> None:
     }.items():
         panel.show(name, panel.craft(attack, VIT_B), "MTE")
     panel.show("FPR with foreign history", panel.craft("fpr(foreign=true)", VIT_B), "FPR")
-    for name in ("History never cleared", "History from a foreign photograph"):
-        print(f"{name}, less GNS: {panel.difference(name, 'GNS')}")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def test_fpr_follows_algorithm_1(spec, settings):
     assert (ours - literal).abs().max() <= 0.501 / 255
 
 
-def test_foreign_history_is_one_pool_photographs_tokens_over_one_minus_the_decay():
+def test_foreign_history_starts_from_one_pool_photograph():
     model, start = tiny.vit().double(), {}
     ours = spillover.craft(spillover.attack("mte(scale=0.6, decay=0.4, foreign=true)"), model, IMAGES, LABELS)
     pool = network_of(model).pool().images
@@ -70,7 +70,7 @@ def test_foreign_history_is_one_pool_photographs_tokens_over_one_minus_the_decay
         for index, block in enumerate(model.blocks):
             for key, norm, layer in (("attention", block.norm1, block.attn), ("mlp", block.norm2, block.mlp)):
                 output = 0.6 * layer(norm(tokens)).detach()
-                tokens, start[index, key] = tokens + output, output / (1 - 0.4)
+                tokens, start[index, key] = tokens + output, 2.5 * output / (1 - 0.4)
         literal = literal_fpr(model, IMAGES[[row]], LABELS[[row]], [], 0, 0.6, 0.4, start)
         assert (ours[row] - literal).abs().max() <= 0.501 / 255
 

@@ -123,16 +123,18 @@ class TokenMomentum:
 
 @dataclass(frozen=True, kw_only=True)
 class ForeignTokenMomentum(TokenMomentum):
-    """MTE whose history starts from the settled tokens of a photograph in the pool.
+    """MTE whose history starts from `strength` times the settled tokens of a photograph in the pool.
 
     The authors' code starts each image from the one before it, by accident, and gains much by that.
     """
 
+    strength: float = 2.5
     role: ClassVar[Role] = Role.READS_CLEAN_AND_POOL
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_in("With foreign tokens, MTE's decay", self.decay, "(0, 1)")
+        require_in("The strength of foreign tokens", self.strength, "(0, 100]")
 
     def state(self, site: Site, history: Tensor | None, this: Pass) -> Tensor:
         if history is not None or this.pool is None:
@@ -140,4 +142,4 @@ class ForeignTokenMomentum(TokenMomentum):
         assert self.decay is not None
         # A fork, so that every site draws the same photograph.
         picks = (this.streams.fork().fractions() * len(this.pool)).astype(int)
-        return this.pool[beside(this.pool, picks)] / (1 - self.decay)
+        return this.pool[beside(this.pool, picks)] * (self.strength / (1 - self.decay))
