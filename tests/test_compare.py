@@ -1,7 +1,6 @@
 """From methods and models to a paper's table."""
 
 import csv
-import gc
 import html
 import json
 import re
@@ -16,7 +15,6 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import tiny
-import torch
 from helpers import contents
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,6 +27,7 @@ from spillover.comparing import shelf
 from spillover.comparing.significance import holm, paired_p
 from spillover.comparing.sweeps import attacks_of
 from spillover.core.options import CompareOptions
+from spillover.engine import network
 from spillover.engine.crafter import Crafter
 from spillover.engine.victim import Victim
 from spillover.models import loaders
@@ -186,7 +185,7 @@ def test_a_surrogate_is_captured_once_and_a_method_that_misfits_it_is_left_out(
     data, mine, models, tmp_path, no_plot
 ):
     surrogates = [models["branched"], "tiny:dimmer"]
-    with counting(torch.export, "export") as export:
+    with counting(network, "capture") as capture:
         result = spillover.compare(
             data,
             surrogates,
@@ -197,7 +196,7 @@ def test_a_surrogate_is_captured_once_and_a_method_that_misfits_it_is_left_out(
             seeds=2,
             sweep="leaky.slope=0.1,1",
         )
-    assert export.call_count == 2
+    assert capture.call_count == 2
     assert [row["attack"] for row in result["rows"]] == ["leaky(slope=0.1)", "leaky(slope=1)"]
     assert "leaky(slope=1) has no row for tiny:dimmer: leaky needs activation" in " ".join(result["notes"])
 
@@ -206,7 +205,6 @@ def test_models_beyond_the_memory_limit_are_let_go(data, models, tmp_path, monke
     loaded, alive, load = [], [], loaders._load
 
     def watched(*arguments):
-        gc.collect(1)
         alive.append(sum(each() is not None for each in loaded))
         loaded.append(weakref.ref(model := load(*arguments)))
         return model

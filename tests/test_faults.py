@@ -243,7 +243,9 @@ def job(tmp_path):
     )
 
 
-def test_torchrun_gives_the_result_of_one_process(job, command, tmp_path):
+def test_torchrun_gives_the_table_and_the_runs_of_one_process(job, mine, command, tmp_path):
+    more = "--import", mine, "--attack", "contrast", "--steps", 2, "--at-step", 1, "--limit", 10
+    job = "compare", *more, *job[1:]
     command(*job, tmp_path / "one")
     launch = [
         sys.executable,
@@ -262,7 +264,13 @@ def test_torchrun_gives_the_result_of_one_process(job, command, tmp_path):
         text=True,
         timeout=200,
     )
-    assert results(tmp_path / "two") == results(tmp_path / "one") and output.count("Report:") == 1
+
+    def runs(name):
+        files = contents(tmp_path / name / "runs").items()
+        return {file: content for file, content in files if file.name != "summary.json"}
+
+    assert runs("two") == runs("one") and output.count("Table:") == 1
+    assert len([file for file in runs("two") if file.name == "predictions.csv"]) == 4
 
 
 def test_when_one_rank_is_killed_the_other_stops_and_one_process_resumes(job, command, tmp_path):

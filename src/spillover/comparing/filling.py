@@ -1,6 +1,6 @@
 """Make and score the runs behind a table: check them all, craft by surrogate, then score by victim.
 
-In that order each model is prepared once, and only one set of surrogates or one victim is on the device.
+In that order each model is prepared once, and one set of surrogates or one victim is prepared at a time.
 """
 
 import json
@@ -145,10 +145,10 @@ class Filler:
             for each in sorted(runs, key=lambda each: not has_own_code(each.wanted.attack)):
                 self._progress.place = f"Run {(done := done + 1)} of {len(left)}: "
                 maker.make(each.folders, each.wanted.attack, each.wanted.seed)
-            for model in maker.inputs.models:
-                release(model)
-            del maker, model
-        self._makers.clear()
+            release(*maker.inputs.models)
+            del maker
+        while self._makers:
+            release(*self._makers.popitem()[1].inputs.models)
         for number, (scoring, unscored) in enumerate(self._unscored.items(), 1):
             self._progress.place = f"Victim {number} of {len(self._unscored)}: "
             self._score(scoring, unscored)
@@ -184,8 +184,8 @@ class Filler:
                 misfits[id(each.attack)] = self._misfit(each.attack, maker.inputs)
             misfit = misfits.get(id(each.attack), "")
             placed.append(Placed(each, {} if misfit else folders, is_crafted, misfit))
-        for model in () if source in self._makers else maker.inputs.models:
-            release(model)
+        if source not in self._makers:
+            release(*maker.inputs.models)
         return placed
 
     def _misfit(self, attack: Attack, inputs: Inputs) -> str:

@@ -46,9 +46,10 @@ def network_of(classifier: Classifier, shape: Sequence[int], device: torch.devic
     return _remembered(classifier, "network", key, partial(Network, classifier, shape, device))
 
 
-def release(classifier: Classifier) -> None:
-    """Free its graph and its prepared form."""
-    _kept.pop(classifier, None)
+def release(*classifiers: Classifier) -> None:
+    """Free their graphs and their prepared forms."""
+    for classifier in classifiers:
+        _kept.pop(classifier, None)
 
 
 class Adapted(NamedTuple):

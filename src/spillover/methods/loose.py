@@ -31,7 +31,10 @@ def import_methods(files: str | Path | Sequence[str | Path]) -> None:
     paths = {Path(file).resolve(): Path(file) for file in given}
     for path in paths.values():
         require_exists(path)
-        require(path.is_file() and path.suffix == ".py", f"Methods are imported from .py files; got {path}.")
+        require(
+            path.is_file() and path.suffix.lower() == ".py",
+            f"Methods are imported from .py files; got {path}.",
+        )
         require(
             [each.stem for each in paths.values()].count(path.stem) == 1,
             f"Two of the files to import are named {path.name}. Rename one.",

@@ -50,6 +50,8 @@ def draw_costs(result: Comparison, file: Path) -> None:
                     costs += x
             if costs and max(costs) > 20 * min(costs) > 0:
                 panel.set_xscale("log")
+            else:
+                panel.set_xlim(0, 1.1 * max(costs, default=0) or 1)
             panel.set_xlabel(label if costs else "No victim is black-box")
             panel.grid(alpha=0.3)
     if len(blocks) > len(shown):

@@ -82,7 +82,6 @@ def notes_of(result: Comparison) -> list[str]:
         if result["all_images"]
         else f"those of the {images} images that a victim gets right when clean"
     )
-    precisions = list(dict.fromkeys(row["precision"] for row in rows if row["gradients_per_image"]))
     sentences = {
         f"Rates count {among}.": True,
         f"Each is a mean over {seeds} seeds, with its standard deviation.": seeds > 1,
@@ -95,5 +94,13 @@ def notes_of(result: Comparison) -> list[str]:
         "Gradients and seconds are for crafting one image.": True,
     }
     legend = " ".join(text for text, applies in sentences.items() if applies)
-    mixed = f"The gradients of some rows ran in other number formats than the rest ({', '.join(precisions)})."
-    return [legend, *[mixed] * (len(precisions) > 1), *result["notes"], CAVEAT]
+    return [legend, *_mixed_precisions(rows), *result["notes"], CAVEAT]
+
+
+def _mixed_precisions(rows: list[ComparedRow]) -> Iterator[str]:
+    for surrogate in dict.fromkeys(row["surrogate"] for row in rows):
+        used = {
+            row["precision"] for row in rows if row["surrogate"] == surrogate and row["gradients_per_image"]
+        }
+        if len(used) > 1:
+            yield f"The rows of {surrogate} ran in different precisions: {' and '.join(sorted(used))}."

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from PIL import Image
 from pydantic import TypeAdapter
@@ -41,6 +41,10 @@ from spillover.store.resume import require_same
 
 Row = TypeVar("Row", Sample, Prediction)
 _PNG_END = b"IEND\xaeB`\x82"
+_TABLES: dict[type, TypeAdapter[Any]] = {
+    Sample: TypeAdapter(list[Sample]),
+    Prediction: TypeAdapter(list[Prediction]),
+}
 ATTEMPTS = ".attempts"
 _SUBFOLDERS = ("clean", "adversarial", ATTEMPTS)
 
@@ -197,7 +201,7 @@ class RunFolder:
             text = (self.path / name).read_bytes().decode("utf-8-sig")
             rows = csv.DictReader(io.StringIO(text, newline=""))
             cells = [{key: value.removeprefix("'") for key, value in row.items()} for row in rows]
-            return TypeAdapter(list[kind]).validate_python(cells)  # type: ignore[valid-type]
+            return _TABLES[kind].validate_python(cells)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
