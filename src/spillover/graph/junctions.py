@@ -99,11 +99,15 @@ class _Enter(torch.autograd.Function):
     def forward(
         context: Any, value: Tensor, backward: Any, images: int, layout: Layout
     ) -> tuple[Tensor, Tensor]:
-        context.edit = backward
+        context.edit, context.shape = backward, value.shape
+        if not torch.compiler.is_compiling():
+            context.set_materialize_grads(False)
         return value.view_as(value), layout.restore(value.new_zeros(()).expand(images, *layout.shape))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor, tapped: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, gradient: Tensor | None, tapped: Tensor) -> tuple[Tensor | None, ...]:
+        if gradient is None:  # The operator's own backward pass was left out.
+            gradient = tapped.new_zeros(()).expand(context.shape)
         return context.edit(gradient, tapped), None, None, None
 
 

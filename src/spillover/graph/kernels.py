@@ -41,13 +41,15 @@ def _convolve_shape(
 class _Packed:
     """Convolves (batch, height, width, channel) tensors. Packing waits for the first, to suit its shape."""
 
-    def __init__(self, weight: Tensor, window: Window, scales: Tensor | None) -> None:
-        self.weight, self.window, self.scales = weight, window, scales
+    def __init__(self, weight: Tensor, window: Window, scales: Tensor | None, as_product: bool) -> None:
+        self.weight, self.window, self.scales, self.as_product = weight, window, scales, as_product
         self.zero_points = torch.zeros(len(weight), dtype=torch.long)
         self.handle = torch.tensor(id(self))
         _packed[id(self)] = self
 
     def __call__(self, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if self.as_product:
+            return self._int8_product(values.contiguous(), bias, dtype)
         values = values.contiguous().permute(0, 3, 1, 2)
         convolve = self._float if self.scales is None else self._int8
         return convolve(values, bias, dtype).permute(0, 2, 3, 1).contiguous()
@@ -57,6 +59,15 @@ class _Packed:
         if not self.weight.is_mkldnn:
             self.weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, values.shape)
         return torch.ops.mkldnn._convolution_pointwise(values, self.weight, bias, *geometry, "none", [], "")
+
+    def _int8_product(self, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """A 1x1 convolution wants other layouts at some sizes, and then repacks its weights on every call."""
+        rows = values.flatten(0, 2)
+        if not self.weight.is_mkldnn:
+            self.weight = torch.ops.onednn.qlinear_prepack(self.weight.flatten(1), rows.shape)
+        weights = self.weight, self.scales, self.zero_points, bias
+        result = torch.ops.onednn.qlinear_pointwise(rows, 1.0, 0, *weights, 1.0, 0, dtype, "none", [], "")
+        return result.view(*values.shape[:3], -1)
 
     def _int8(self, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         rows, columns = self.window.padding
@@ -76,9 +87,11 @@ class _Packed:
 class Kernel:
     """A floating-point convolution from and to (batch, height, width, channel)."""
 
-    def __init__(self, weight: Tensor, window: Window, scales: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: Tensor, window: Window, scales: Tensor | None = None, as_product: bool = False
+    ) -> None:
         self.window, self.channels = window, len(weight)
-        self._packed = _Packed(weight.contiguous(), window, scales)
+        self._packed = _Packed(weight.contiguous(), window, scales, as_product)
         self.handle = self._packed.handle
 
     def __call__(
@@ -106,7 +119,9 @@ class Int8Kernel:
         levels = (weight / scales.view(-1, 1, 1, 1)).round_()
         self.unshift = -_SHIFT * levels.sum((1, 2, 3)) * scales
         self.axes = (3,) if window == Window((1, 1)) else (1, 2, 3)
-        self.kernel = Kernel(levels.to(torch.int8), window, scales)
+        # Without VNNI, only convolutions have a fast int8 kernel.
+        as_product = window == Window((1, 1)) and _largest_weight() == 127
+        self.kernel = Kernel(levels.to(torch.int8), window, scales, as_product)
 
     def __call__(self, values: Tensor, bias: Tensor | None = None) -> Tensor:
         # All in one dtype, since mixing them costs a copy. 126 leaves room for bf16's rounding.
