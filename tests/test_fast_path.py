@@ -34,6 +34,7 @@ from spillover.graph.hardware import Abilities, abilities
 from spillover.graph.kernels import Int8Kernel, Kernel
 from spillover.graph.layers import Layer, layer_of
 from spillover.graph.precision import Lowering, lower
+from spillover.models.preprocessing import Preprocessing
 
 IMAGES, LABELS = tiny.pictures(5), torch.arange(5)
 
@@ -244,3 +245,13 @@ def test_help_and_methods_never_import_torch():
             [sys.executable, "-c", script, argument], capture_output=True, text=True, check=True
         )
         assert output.stdout.endswith("False\n")
+
+
+def test_a_prepared_victim_serves_another_preprocessing():
+    model, other = spillover.load_model(tiny.cnn()), Preprocessing((0.1, 0.5, 0.9), (0.2, 0.3, 0.4), bgr=True)
+    predict = Predictor(model, (3, 32, 32), 10**12, CPU)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            predict.with_preprocessing(other).outputs(IMAGES), model.variant(other)(IMAGES)
+        )
+        torch.testing.assert_close(predict.outputs(IMAGES), model(IMAGES))

@@ -22,7 +22,7 @@ from spillover.store.records import LEVELS, Caution
 _QUERIES, _QUERIES_OF_A_SERVER = 1000, 100
 # A batch of queries holds about this many values.
 _BATCH_VALUES = 1_500_000
-_PROBED = 16
+_PROBED, _USUAL_QUERIES = 16, 100
 
 
 def check_access(access: str | None, levels: Sequence[str] = LEVELS) -> None:
@@ -35,6 +35,11 @@ def allowed_queries(victim: Victim, options: AccessOptions) -> int:
     return options.queries or (
         _QUERIES_OF_A_SERVER if isinstance(victim.model.foreign, ServedModel) else _QUERIES
     )
+
+
+def expected_queries(model: Classifier, images: int) -> int:
+    """For choosing how to run a victim. A function or server must see every query, so it is run as it is."""
+    return 0 if model.foreign else images * _USUAL_QUERIES
 
 
 def is_random(victim: Victim, asks_the_model: bool) -> bool:

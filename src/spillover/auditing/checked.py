@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from spillover.attackers.access import is_random
+from spillover.attackers.access import expected_queries, is_random
 from spillover.auditing import checks
 from spillover.auditing.sampling import in_fair_order, stratified, unseen
 from spillover.auditing.selection import (
@@ -116,16 +116,19 @@ def check_model(inputs: AuditInputs, backbones: Sequence[Classifier]) -> Checked
     """The spare images are those to fit on, or else the rest of the sample."""
     job, model, framing, sample = inputs.job, inputs.model, inputs.framing, inputs.sample
     job.progress.start(f"Checking {model.name}")
-    predictor_of = partial(job.predictor, shape=framing.shape)
-    predict = predictor_of(model)
+    predictor_of = partial(
+        job.predictor, shape=framing.shape, count=expected_queries(model, inputs.settings.limit)
+    )
     options, first = inputs.settings.options, framing.read_all([item.path for item in sample.items[:16]])
-    passed = [] if options.random else [checks.check_repeatable(predict, first)]
+    # The module itself is checked, and not a graph of it.
+    passed = [] if options.random else [checks.check_repeatable(predictor_of(model, count=0), first)]
+    predict = predictor_of(model)
     classes = classes_of(predict, sample, framing)
     dataset, names = labelled(sample, classes), classes.shown(sample.class_order)
     items, count, adopted = dataset.items, inputs.settings.limit, None
     if dataset.labels_from:
-        model, adopted, finding = checks.settle_preprocessing(model, predictor_of, items, framing)
-        predict, passed = predictor_of(model), [*passed, finding]
+        model, adopted, finding = checks.settle_preprocessing(model, predict, items, framing)
+        predict, passed = predictor_of(model) if adopted else predict, [*passed, finding]
         needs_spare = backbones and inputs.fit is None
         if needs_spare and not knows_classes(backbones[0], items, labels_of(items), framing, job.device):
             count = audited_count(items, count)

@@ -1,6 +1,6 @@
 """Checks before attacking. A model that is being used wrongly must never pass for a robust one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from spillover.engine.predictor import Predictor
 from spillover.models.classifier import Classifier
 from spillover.models.preprocessing import PRESETS, Preprocessing
 
-_PROBES, _BLOCK, _MOST_COMPARED = 16, 32, 256
+_PROBES, _PART, _BLOCK, _MOST_COMPARED = 16, 8, 32, 256
 # As shares of the logits' spread. Per-batch quantisation moves them a little; batch statistics, a lot.
 _ROUNDING, _BATCH_ROUNDING = 0.01, 0.1
 _LEAST_SKILL, _SURE = 0.2, 0.01
@@ -62,7 +62,7 @@ def check_repeatable(predict: Predictor, images: Tensor) -> str:
 
 def settle_preprocessing(
     model: Classifier,
-    predictor_of: Callable[[Classifier], Predictor],
+    own: Predictor,
     items: Sequence[Item],
     framing: Framing,
 ) -> tuple[Classifier, Preprocessing | None, str]:
@@ -75,18 +75,19 @@ def settle_preprocessing(
     options = {name: each for name, each in options.items() if framing.channels == 3 or not each.bgr}
     if min(std) > 0:
         options[f"mean={list(mean)}, std={list(std)}"] = Preprocessing(mean, std)
-    own = predictor_of(model)
-    rivals = {name: predictor_of(model.variant(each)) for name, each in options.items()}
+    rivals = {name: own.with_preprocessing(each) for name, each in options.items()}
     right: dict[str, list[bool]] = {name: [] for name in ("", *rivals)}
     for number, block in enumerate(in_batches(items[:_MOST_COMPARED], _BLOCK)):
         images, labels = framing.read_all([item.path for item in block]), labels_of(block)
         right[""] += (own(images) == labels).tolist()
-        for name, rival in rivals.items():
-            right[name] += _right_unless_refused(rival, images, labels)
         # A rival must be level after one block, and ahead from then on.
-        rivals = {
-            name: each for name, each in rivals.items() if sum(right[name]) >= sum(right[""]) + min(number, 1)
-        }
+        needed = sum(right[""]) + min(number, 1)
+        for name, rival in rivals.items():
+            for start in range(0, len(block), _PART):
+                if sum(right[name]) + len(block) - start >= needed:
+                    part = slice(start, start + _PART)
+                    right[name] += _right_unless_refused(rival, images[part], labels[part])
+        rivals = {name: each for name, each in rivals.items() if sum(right[name]) >= needed}
         if not rivals:
             break
     best = max(rivals, key=lambda name: sum(right[name]), default="")

@@ -1,5 +1,6 @@
 """Predictions in full precision, by the fastest route that the job repays."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,12 +15,16 @@ from spillover.engine.network import Network
 from spillover.engine.plan import Plan, Workload, choose_batch_size, lowering
 from spillover.graph.precision import lower
 from spillover.graph.program import Program
+from spillover.graph.pruning import prune
 from spillover.models.classifier import Classifier
+from spillover.models.preprocessing import Preprocessing
 
 Defend = Callable[[Tensor], Tensor]
 
 # Capture speeds up a prediction in fp32 far less than a gradient in low precision.
-_GAIN_OF_A_PREDICTION = 0.005
+_GAIN_OF_A_PREDICTION = 0.05
+# A thin network on large images gains as much as one of these many operations.
+_SMALL_MODEL, _LEAST_FLOPS = 1e8, 2_500_000_000
 
 
 class Predictor:
@@ -39,10 +44,20 @@ class Predictor:
         self.classes = network.profile.classes
         self.batching = Batching(choose_batch_size(device, network.profile.flops, batch_size))
         self._forward = network.uncaptured(network.dtype)
-        if Workload(device, count * _GAIN_OF_A_PREDICTION, network.profile.flops).repays_capture():
+        flops = network.profile.flops
+        flops = max(flops, _LEAST_FLOPS) if flops > _SMALL_MODEL else flops
+        if Workload(device, count * _GAIN_OF_A_PREDICTION, flops).repays_capture():
             with suppress(CaptureError):
                 how = lowering(Plan(captured=True), network.graph, device, network.dtype)
-                self._forward = Program(lower(network.graph, replace(how, backward=False)))
+                self._forward = Program(lower(prune(network.with_rules(())), replace(how, backward=False)))
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> "Predictor":
+        """It shares the prepared network, which starts after the preprocessing."""
+        twin, network = copy.copy(self), self.network
+        twin.network = Network(
+            network.classifier.variant(preprocessing), network.photos.shape[1:], network.device
+        )
+        return twin
 
     def __call__(self, images: Tensor, defend: Defend | None = None) -> Tensor:
         return self._over(images, lambda batch: self.decide(self._batch(batch, defend)))

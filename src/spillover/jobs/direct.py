@@ -1,7 +1,6 @@
 """Attack the victim itself, on tensors."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from spillover.attackers.access import (
     allowed_queries,
     check_access,
+    expected_queries,
     is_random,
     masking_signs,
     query_attacker,
@@ -64,7 +64,7 @@ def attack_directly(
     images, budget = checked_images(images), budget_of(options.norm, options.eps)
     check_access(options.access, ("queries", "weights"))
     with started(options, images) as job:
-        victim, probes = _victim(job, load_model(model), images.shape[1:], defense, options)
+        victim, probes = _victim(job, load_model(model), images, defense, options)
         goal, clean = checked_goal(labels, targets, len(images), victim.predict.classes), images.cpu().clone()
         white_box, reason = white_box_for(victim, images.shape[1:], options)
         doubts = [reason] if reason and not victim.model.is_opaque else []
@@ -97,12 +97,13 @@ def _guides(victim: Victim, surrogate: Models | None, images: Tensor) -> list[Cl
 
 
 def _victim(
-    job: Job, model: Classifier, shape: Sequence[int], defense: Defenses, options: DirectOptions
+    job: Job, model: Classifier, images: Tensor, defense: Defenses, options: DirectOptions
 ) -> tuple[Victim, int]:
     """And how many images it was asked about on the way."""
     asked: list[int] = []
+    shape, count = images.shape[1:], expected_queries(model, len(images)) * (options.access == "queries")
     with model.body.register_forward_pre_hook(lambda _, inputs: asked.append(len(inputs[0]))):
         model.profile(torch.empty(0, *shape, device=job.device))
-    victim = Victim(job.predictor(model, shape), chained(defense), options.seed)
+    victim = Victim(job.predictor(model, shape, count), chained(defense), options.seed)
     can_probe = model.gives_gradients and options.access != "queries"
     return replace(victim, is_random=options.random or is_random(victim, can_probe)), sum(asked)
