@@ -234,6 +234,7 @@ class TuneOptions(ProgressOptions, DeviceOptions, DataOptions, SeedOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ReproduceOptions(TeamOptions, BatchOptions, DataOptions, ImportOptions, SeedOptions):
+    precision: str = option("fp32", "For gradients, as the papers'.", metavar="auto|fp32|bf16|int8")
     dry_run: bool = option(False, "Only estimate the cost.", bool)
     only: str | Sequence[str] = option((), "Rows to run, such as 'ViT-B *'.", list[str], "PATTERN")
     stand_ins: bool = option(False, "Use similar weights where the exact ones do not load.", bool)

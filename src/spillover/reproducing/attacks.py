@@ -66,7 +66,7 @@ def attention_gradient(
         labels,
         seed=options.seed,
         device=options.device,
-        precision="fp32",
+        precision=options.precision,
         compile=False,
     )
     return sum(gauge.sums) / max(len(gauge.sums), 1)

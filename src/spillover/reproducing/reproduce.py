@@ -13,6 +13,7 @@ from spillover.core.keywords import with_keywords
 from spillover.core.options import Data, ModelLike, ReproduceOptions
 from spillover.data.dataset import Dataset
 from spillover.data.sources import open_dataset, shown_as
+from spillover.engine.plan import check_precision
 from spillover.jobs.job import started
 from spillover.methods.loose import import_methods
 from spillover.models.loaders import as_list, load_model, load_unweighted
@@ -38,7 +39,7 @@ def reproduce(
     use: Mapping[str, ModelLike] | None = None,
     options: ReproduceOptions,
 ) -> Reproduction:
-    """Run a paper's table or figure, or a grid file, in fp32, and return what is saved as NAME.json.
+    """Run a paper's table or figure, or a grid file, and return what is saved as NAME.json.
 
     The same call again resumes. A dry run loads no timm or torchvision weights, and writes nothing.
 
@@ -56,6 +57,7 @@ def reproduce(
     grid, folder, dry_run, limit = load_grid(name), Path(out), options.dry_run, options.limit
     rows, changes = _chosen(grid, as_list(options.only)), _search_changes(options)
     require_ours(folder, REPRODUCTION_MARKER, "reproductions")
+    check_precision(options.precision)
     import_methods(options.imports)
     require(limit is None or limit > 0, f"The limit must be at least 1; got {limit}.")
     name = grid_file(name).stem
@@ -172,6 +174,8 @@ def _notes(runner: Runner, rows: Sequence[Row], dry_run: bool) -> list[str]:
         )
         if grid.saved_as:
             notes.append(f"As published, the images are first saved through {grid.saved_as}.")
+    if (precision := runner.options.precision) != "fp32":
+        notes.append("Times are for fp32." if dry_run else f"Gradients ran at the precision {precision}.")
     notes += [
         f"The search for {label} found no better path, so that row attacks the unchanged model."
         for label in runner.found_nothing

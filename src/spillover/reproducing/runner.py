@@ -72,9 +72,13 @@ class Runner:
     def _names(self, names: Sequence[str]) -> list[str | None]:
         return [model.name if model else None for model in map(self.models.model, names)]
 
+    def _named(self, *settings: object) -> str:
+        lowered = () if self.options.precision == "fp32" else (self.options.precision,)
+        return _key(*settings, self.options.seed, *lowered)
+
     def path_file(self, row: Row) -> Path:
         settings = self.search_of(row).model_dump(exclude={"validators"})
-        key = _key(self._names(self.needed(row)), settings, row.eps or self.grid.eps, self.options.seed)
+        key = self._named(self._names(self.needed(row)), settings, row.eps or self.grid.eps)
         return self.out / "paths" / f"{key}.json"
 
     def run_folder(self, row: Row, spec: str) -> Path:
@@ -82,8 +86,8 @@ class Runner:
             describe(attack_of(self.grid, row, spec)),
             needs_search(row) and self.path_file(row).stem,
         )
-        settings = attack, path, self.images_of(row), self.options.size, self.options.seed
-        return self.out / "runs" / _key(self._names(row.surrogates), *settings)
+        settings = attack, path, self.images_of(row), self.options.size
+        return self.out / "runs" / self._named(self._names(row.surrogates), *settings)
 
     def defense(self, spec: str) -> Defense:
         if spec not in self._defenses:
@@ -92,7 +96,7 @@ class Runner:
 
     def fill(self, rows: Sequence[Row], data_name: str) -> list[list[Cell]]:
         """Each row's cells."""
-        options = self.options.into(RunOptions, precision="fp32")
+        options = self.options.into(RunOptions)
         filler = Filler(self.job, self.data, data_name, self.out / "runs", options)
         possible = [
             index for index, row in enumerate(rows) if all(list(map(self.models.model, self.needed(row))))
@@ -162,7 +166,7 @@ class Runner:
                 "eps": row.eps or self.grid.eps,
                 "limit": None,
                 "batch_size": None,
-                "precision": "fp32",
+                "precision": "auto" if self.options.precision == "int8" else self.options.precision,
             }
             options = self.options.into(SearchOptions, **settings)
             names = row.surrogates[0], *self.search_of(row).validators
