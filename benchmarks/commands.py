@@ -2,34 +2,42 @@
 
 The files are unlabelled random crops of scikit-image's photographs. Attacks take two steps, so that the time
 around the model shows. A command starts a process; a function runs in this one, with its imports done.
+The rows weights() and queries() are `attack_directly` with that access.
 """
 
 import argparse
 import subprocess
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import skimage.data
-from common import SPILLOVER, row
+from common import SPILLOVER, row, seconds, state_machine
 from PIL import Image
 
 import spillover
 from spillover.data.images import Framing
+from spillover.engine.predictor import Predictor
+from spillover.graph.hardware import choose_device
 
-SURROGATE, VICTIM, LATER_VICTIM = "efficientnet_b0.ra_in1k", "resnet18.a1_in1k", "deit_tiny_patch16_224"
-GRID = f"""format_version = 1
+GRID = """format_version = 1
 title = "Three rows"
 steps = 2
-columns = [{{ name = "JPEG", victims = ["{VICTIM}", "{LATER_VICTIM}"], defense = "jpeg" }}]
+columns = [{{ name = "JPEG", victims = ["{victim}", "{later}"], defense = "jpeg" }}]
 rows = [
-  {{ surrogates = ["{SURROGATE}"], name = "MI", attacks = ["mi"] }},
-  {{ surrogates = ["{SURROGATE}"], name = "NI", attacks = ["ni"] }},
-  {{ surrogates = ["{SURROGATE}"], name = "DI", attacks = ["di"] }},
+  {{ surrogates = ["{surrogate}"], name = "MI", attacks = ["mi"] }},
+  {{ surrogates = ["{surrogate}"], name = "NI", attacks = ["ni"] }},
+  {{ surrogates = ["{surrogate}"], name = "DI", attacks = ["di"] }},
 ]
 """
+ON_TENSORS = {
+    "craft()": lambda *given: spillover.craft(spillover.attack("auto", steps=2), *given),
+    "weights()": lambda *given: spillover.attack_directly(*given, access="weights"),
+    "queries()": lambda *given: spillover.attack_directly(*given, access="queries", queries=10, surrogate=[]),
+    "evaluate()": lambda model, images, labels: spillover.evaluate(model, images, images, labels),
+    "defense()": lambda model, images, labels: spillover.defense("jpeg+resize-pad")(images),
+}
 
 
 def write_crops(folder: Path, count: int) -> None:
@@ -44,11 +52,12 @@ def write_crops(folder: Path, count: int) -> None:
         crop.resize((500, 375)).save(folder / f"{index}.jpg", quality=90)
 
 
-def jobs(data: Path, out: Path, count: int) -> dict[str, tuple[list, partial]]:
+def jobs(data: Path, out: Path, count: int, models: list[str]) -> dict[str, tuple[list, partial]]:
     """Each job's arguments for the command, and its call. The two write to folders of their own."""
     two_steps, grid = spillover.attack("auto", steps=2), out / "grid.toml"
-    grid.write_text(GRID)
-    own, searched = ["--surrogate", SURROGATE], ["--surrogate", SURROGATE, "--validator", VICTIM]
+    surrogate, victim, later = models
+    grid.write_text(GRID.format(surrogate=surrogate, victim=victim, later=later))
+    own, searched = ["--surrogate", surrogate], ["--surrogate", surrogate, "--validator", victim]
     effort = {"evaluations": max(count // 2, 6)}
     racing = effort | {"images": max(count // 32, 2)}
 
@@ -59,21 +68,21 @@ def jobs(data: Path, out: Path, count: int) -> dict[str, tuple[list, partial]]:
 
     return dict(
         [
-            job("craft", [data, *own, "--steps", 2], spillover.run, data, SURROGATE, two_steps),
+            job("craft", [data, *own, "--steps", 2], spillover.run, data, surrogate, two_steps),
             job(
                 "run",
-                [data, *own, "--steps", 2, "--victim", VICTIM],
+                [data, *own, "--steps", 2, "--victim", victim],
                 spillover.run,
                 data,
-                SURROGATE,
+                surrogate,
                 two_steps,
-                VICTIM,
+                victim,
             ),
             (
                 "evaluate",
                 (
-                    [out / "run", "--victim", LATER_VICTIM],
-                    partial(spillover.evaluate_run, out / "run-api", LATER_VICTIM),
+                    [out / "run", "--victim", later],
+                    partial(spillover.evaluate_run, out / "run-api", later),
                 ),
             ),
             job(
@@ -88,33 +97,37 @@ def jobs(data: Path, out: Path, count: int) -> dict[str, tuple[list, partial]]:
                 [data],
                 spillover.audit,
                 data,
-                model=VICTIM,
-                surrogate=VICTIM,
+                model=victim,
+                surrogate=victim,
                 steps=2,
                 limit=count,
                 queries=10,
             ),
-            ("check", ([data, "--model", VICTIM], partial(spillover.check, data, VICTIM))),
+            ("check", ([data, "--model", victim], partial(spillover.check, data, victim))),
             job(
                 "search",
                 [data, *searched],
                 spillover.search,
-                SURROGATE,
-                VICTIM,
+                surrogate,
+                victim,
                 data,
                 suffix=".json",
                 **effort,
             ),
-            job("tune", [data, *searched], spillover.tune, SURROGATE, VICTIM, data, suffix=".json", **racing),
+            job("tune", [data, *searched], spillover.tune, surrogate, victim, data, suffix=".json", **racing),
+            job(
+                "compare",
+                [data, *own, "--attack", "mi", "--attack", "di", "--victim", victim],
+                spillover.compare,
+                data,
+                surrogate,
+                ["mi", "di"],
+                victim,
+                steps=2,
+            ),
             job("reproduce", [grid, data], spillover.reproduce, grid, data),
         ]
     )
-
-
-def seconds(work) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def command(*words: object) -> float:
@@ -123,41 +136,47 @@ def command(*words: object) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--counts", type=int, nargs="+", default=[8, 128])
-    parser.add_argument("--only", nargs="+", help="Commands to time. evaluate and report need run.")
+    parser.add_argument("--counts", type=int, nargs="+", default=[8, 2000])
+    parser.add_argument("--only", nargs="+", help="Rows to time, or models. evaluate and report need run.")
+    parser.add_argument(
+        "--models",
+        nargs=3,
+        default=["efficientnet_b0.ra_in1k", "resnet18.a1_in1k", "deit_tiny_patch16_224"],
+        help="A surrogate, a victim and a later victim. Options such as (size=64) make everything short.",
+    )
     options = parser.parse_args()
-    spillover.sites(VICTIM)
 
+    def is_wanted(name: str) -> bool:
+        return name in (options.only or [name])
+
+    spillover.load_model(options.models[0])
+    state_machine()
     row("Workload", "Input", "Command, s", "Function, s")
     for count in options.counts:
         with tempfile.TemporaryDirectory() as scratch:
             data, out = Path(scratch, "data"), Path(scratch)
             write_crops(data, count)
-            for name, (words, call) in jobs(data, out, count).items():
-                if name in (options.only or [name]):
+            for name, (words, call) in jobs(data, out, count, options.models).items():
+                if is_wanted(name):
                     row(name, count, command(name, *words), seconds(call))
-            if not options.only:
-                time_tensors(Framing((224, 224)).read_all(sorted(data.iterdir())))
-    if not options.only:
-        time_models()
+            if names := list(filter(is_wanted, ON_TENSORS)):
+                time_tensors(names, data, spillover.load_model(options.models[0]))
+    if is_wanted("models"):
+        time_models(options.models[1])
 
 
-def time_tensors(images) -> None:
-    count, labels, model = len(images), [0] * len(images), spillover.load_model(SURROGATE)
-    for name, call in {
-        "craft()": partial(spillover.craft, spillover.attack("auto", steps=2), model, images, labels),
-        "attack_directly()": partial(spillover.attack_directly, model, images, model(images).argmax(1)),
-        "evaluate()": partial(spillover.evaluate, model, images, images, labels),
-        "defense()": partial(spillover.defense("jpeg+resize-pad"), images),
-    }.items():
-        row(name, count, "", seconds(call))
+def time_tensors(names: list[str], data: Path, model: spillover.Classifier) -> None:
+    images = Framing(model.size).read_all(sorted(data.iterdir()))
+    labels = Predictor(model, images.shape[1:], len(images), choose_device())(images)
+    for name in names:
+        row(name, len(images), "", seconds(partial(ON_TENSORS[name], model, images, labels)))
 
 
-def time_models() -> None:
+def time_models(victim: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch)
         write_crops(out / "data", 1)
-        for model in (VICTIM, "vit_base_patch16_224"):
+        for model in (victim, "vit_base_patch16_224"):
             row("load_model()", model, "", seconds(partial(spillover.load_model, model)))
             row("sites", model, command("sites", model), seconds(partial(spillover.sites, model)))
             image, figure = out / "data/0.jpg", out / "figure.png"

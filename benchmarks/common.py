@@ -1,9 +1,12 @@
 """What the benchmarks share: the images, the panel's victims, and measuring a process."""
 
 import os
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Mapping
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -29,6 +32,44 @@ def load_images(data: Path, limit: int | None) -> tuple[torch.Tensor, torch.Tens
 
 def load_targets(data: Path, limit: int | None) -> torch.Tensor:
     return torch.tensor([item.target for item in open_dataset(data, DataOptions(limit=limit)).items])
+
+
+def linked_copies(data: Path, count: int, folder: Path) -> Path:
+    """A labelled folder of any size, which goes round and round the images of `data`."""
+    folder.mkdir()
+    lines = ["filename,label"]
+    for index, item in enumerate(islice(cycle(open_dataset(data).items), count)):
+        (folder / f"{index}{item.path.suffix}").symlink_to(item.path.absolute())
+        lines.append(f"{index},{item.label}")
+    (folder / "labels.csv").write_text("\n".join(lines))
+    return folder
+
+
+def state_machine() -> None:
+    facts = torch.cpu.get_capabilities()
+    has = [name for name in ("avx2", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_bf16") if facts.get(name)]
+    gpu = f"; {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    threads = torch.get_num_threads()
+    print(f"{facts.get('cpu_name')} ({', '.join(has)}), {threads} threads{gpu}; torch {torch.__version__}")
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def alternating(
+    sides: Mapping[str, Callable[[], float]], rounds: int, unit: str = "Seconds"
+) -> dict[str, float]:
+    """The sides take turns. Print and return the medians; a ratio is the first side's time over another's."""
+    times = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
+    medians = {name: statistics.median(each[name] for each in times) for name in sides}
+    row("", unit, "Ratio", "Ratio by round")
+    for name in sides:
+        ratios = sorted(each[next(iter(sides))] / each[name] for each in times)
+        row(name, medians[name], statistics.median(ratios), f"{ratios[0]:.2f} to {ratios[-1]:.2f}")
+    return medians
 
 
 def measure(*command: object) -> tuple[float, float]:

@@ -1,15 +1,11 @@
-"""How the command's time and memory grow with the number of images, and how fast it starts."""
+"""How the command's time and memory grow with the number of images."""
 
 import argparse
 import json
-import statistics
 import tempfile
-from itertools import cycle, islice
 from pathlib import Path
 
-from common import SPILLOVER, measure, row
-
-from spillover.data.sources import open_dataset
+from common import SPILLOVER, linked_copies, measure, row, state_machine
 
 
 def main() -> None:
@@ -20,22 +16,17 @@ def main() -> None:
     parser.add_argument("--counts", type=int, nargs="+", default=[256, 2560])
     options = parser.parse_args()
 
-    for argument in ("--help", "methods"):
-        row(f"spillover {argument}", statistics.median(measure(*SPILLOVER, argument)[0] for _ in range(5)))
+    state_machine()
     row("Images", "Wall s", "Crafting s/image", "Peak GB")
     for count in options.counts:
         with tempfile.TemporaryDirectory() as scratch:
-            folder, lines = Path(scratch), ["filename,label"]
-            for index, item in enumerate(islice(cycle(open_dataset(options.data).items), count)):
-                (folder / f"{index}{item.path.suffix}").symlink_to(item.path.absolute())
-                lines.append(f"{index},{item.label}")
-            (folder / "labels.csv").write_text("\n".join(lines))
+            folder, out = linked_copies(options.data, count, Path(scratch, "data")), Path(scratch, "run")
             attack = "--surrogate", options.surrogate, "--attack", "mi", "--steps", options.steps
-            wall, memory = measure(*SPILLOVER, "craft", folder, *attack, "--out", folder / "run")
+            wall, memory = measure(*SPILLOVER, "craft", folder, *attack, "--out", out)
             row(
                 count,
                 wall,
-                json.loads((folder / "run/summary.json").read_text())["seconds_per_image"],
+                json.loads((out / "summary.json").read_text())["seconds_per_image"],
                 memory,
             )
 

@@ -1,54 +1,103 @@
-"""Crafting speed against torchattack's MIFGSM, in one run.
+"""Seconds per image in a long job, against the tuned peer: torchattack's MIFGSM in its fastest form.
 
-Each side has its own process, so that peak memory is its own. They take turns, and the median round counts.
-Then the command runs whole, start-up and compilation included, for each number of images in --jobs.
+Each side has its own process, so that peak memory and allocator settings are its own. They take turns, and
+the median round counts. Compiled code is cached, so a run with --rounds 0 makes the next one short.
 """
 
 import argparse
-import json
 import multiprocessing
 import resource
-import statistics
-import sys
-import tempfile
-import time
-from collections.abc import Callable
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
-from common import SPILLOVER, load_images, measure, row
-from peer import peer_attack
+from common import alternating, load_images, row, seconds, state_machine
+from peer import DEVICE, EAGER_FORMS, peer_attack
 
 import spillover
-from spillover.core.options import DataOptions
+from spillover.core.goal import Goal
+from spillover.core.options import CraftOptions
 from spillover.core.sites import Window
-from spillover.data.sources import open_dataset
+from spillover.engine.crafter import Crafter
 from spillover.graph.kernels import Int8Kernel, Kernel
 
-peer_attack, load_model, load_images = map(cache, (peer_attack, spillover.load_model, load_images))
+load_images = cache(load_images)
+# The profile's groups, by the names of torch's operators.
+GROUPS = {
+    "int8 layers": ("onednn::",),
+    "float layers": ("mkldnn::",),
+    "attention's products": ("aten::bmm", "aten::_scaled_dot"),
+    "views": ("aten::grid_sampler",),
+}
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def peer_round(data: Path, name: str, count: int, batch_size: int, steps: int = 10) -> float:
-    attack, (images, labels) = peer_attack(name, steps), load_images(data, count)
+def peer_round(attack, data: Path, count: int, batch_size: int) -> float:
+    """Whole batches only."""
+    images, labels = load_images(data, batch_size * -(-count // batch_size))
     batches = list(zip(images.split(batch_size), labels.split(batch_size), strict=True))
-    return seconds(lambda: [attack(*batch) for batch in batches]) / count
+    return seconds(lambda: [attack(*batch) for batch in batches]) / len(images)
 
 
-def best_batch_size(data: Path, name: str, sizes: list[int]) -> int:
-    return min(sizes, key=lambda size: min(peer_round(data, name, size, size, steps=1) for _ in range(3)))
+@cache
+def tuned_peer(data: Path, name: str, sizes: tuple[int, ...], compiled_sizes: tuple[int, ...], steps: int):
+    """Every eager form is tried at the first size, and the best one at each size and compiled."""
+    times = {}
+
+    def tried(form: str, at: tuple[int, ...]) -> None:
+        attack = peer_attack(name, form, steps=1)
+        for size in at:
+            times[form, size] = min(peer_round(attack, data, size, size) for _ in range(3))
+
+    for form in EAGER_FORMS:
+        tried(form, sizes[:1])
+    eager = min(times, key=times.get)[0]
+    tried(eager, sizes[1:])
+    tried(f"{eager}+compiled", compiled_sizes)
+    print("The peer's ms per gradient:", {key: round(1000 * time) for key, time in times.items()}, flush=True)
+    form, size = min(times, key=times.get)
+    peer_attack(name, form, steps=1)(*load_images(data, size))
+    return peer_attack(name, form, steps=steps), form, size
 
 
-def our_round(data: Path, name: str, count: int, spec: str, precision: str, compile: bool | None) -> float:
-    inputs = spillover.attack(spec), load_model(name), *load_images(data, count)
-    return seconds(lambda: spillover.craft(*inputs, precision=precision, compile=compile)) / count
+def peer_side(options: argparse.Namespace, is_timed: bool) -> float | str:
+    sizes = tuple(options.peer_batch_sizes), tuple(options.peer_compiled_sizes)
+    attack, form, size = tuned_peer(options.data, options.surrogate, *sizes, options.steps)
+    return (
+        peer_round(attack, options.data, options.images, size) if is_timed else f"peer, {form}, batch {size}"
+    )
+
+
+@cache
+def crafter_for(name: str, spec: str, steps: int, job: int, how: CraftOptions) -> Crafter:
+    model = spillover.load_model(name)
+    return Crafter(spillover.attack(spec, steps=steps), [model], (3, 224, 224), job, DEVICE, how)
+
+
+def our_side(spec: str, precision: str, options: argparse.Namespace, is_timed: bool) -> float | str:
+    how = CraftOptions(precision=precision, compile=options.compile)
+    crafter = crafter_for(options.surrogate, spec, options.steps, options.job, how)
+    if is_timed:
+        names = [""] * crafter.batch_size
+        attack = lambda images, labels: crafter(images, Goal(labels), names)  # noqa: E731
+        return peer_round(attack, options.data, options.images, crafter.batch_size)
+    (surrogate,) = crafter.surrogates
+    for note in surrogate.notes:
+        print(note, flush=True)
+    images, labels = load_images(options.data, crafter.batch_size)
+    crafter(images, Goal(labels), [""] * len(images))
+    return f"{spec}, {surrogate.plan.precision}{', compiled' * surrogate.plan.compiled}"
+
+
+def profile(side) -> list[str]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as made:
+        total = seconds(side)
+    spent = Counter()
+    for event in made.key_averages():
+        for group, prefixes in GROUPS.items():
+            spent[group] += event.self_cpu_time_total / 1e6 * event.key.startswith(prefixes)
+    return [f"{time / total:.0%}" for time in (*spent.values(), total - spent.total())]
 
 
 def peak_memory() -> float:
@@ -57,71 +106,18 @@ def peak_memory() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def floor(name: str, precision: str) -> float:
-    """Seconds per image if ten steps were nothing but their products, at this CPU's best rate."""
+def print_floors(name: str, steps: int, peer: float) -> None:
+    """Seconds per image if a forward and a backward pass were nothing but products, at this CPU's best."""
     weight, values, window = torch.ones(1024, 1024, 1, 1), torch.ones(1, 1024, 1, 1024), Window((1, 1))
-    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.uint8}[precision]
-    kernel = Int8Kernel(weight, window).kernel if precision == "int8" else Kernel(weight.to(dtype), window)
-    values = values.to(dtype)
-    rate = 2 * 1024**3 / min(seconds(lambda: kernel(values, None, torch.float32)) for _ in range(50))
-    return 20 * load_model(name).profile(torch.empty(0, 3, 224, 224)).flops / rate
-
-
-def steady_state(options: argparse.Namespace) -> tuple[int, float]:
-    """Print the ratios through `spillover.craft`. Returns the peer's batch size and seconds per image."""
-    job, context = (options.data, options.surrogate), multiprocessing.get_context("spawn")
-    sides = {side: ProcessPoolExecutor(1, context) for side in ("peer", *options.precision)}
-    batch_size = sides["peer"].submit(best_batch_size, *job, options.peer_batch_sizes).result()
-    work = {
-        side: (our_round, *job, options.images, options.attack, side, options.compile)
-        for side in options.precision
-    }
-    for side, call in work.items():
-        sides[side].submit(*call).result()
-    work["peer"] = (peer_round, *job, batch_size * -(-options.peer_images // batch_size), batch_size)
-    rounds = [
-        {side: sides[side].submit(*work[side]).result() for side in sides} for _ in range(options.rounds)
-    ]
-    row("spillover.craft", "s/image", "Ratio", "Ratio by round", "Peak GB")
-    for side, process in sides.items():
-        ratios = sorted(each["peer"] / each[side] for each in rounds)
-        spread, memory = f"{ratios[0]:.2f} to {ratios[-1]:.2f}", process.submit(peak_memory).result()
-        label = f"torchattack, batch {batch_size}" if side == "peer" else side
-        row(
-            label, statistics.median(each[side] for each in rounds), statistics.median(ratios), spread, memory
-        )
-        process.shutdown()
-    return batch_size, statistics.median(each["peer"] for each in rounds)
-
-
-def whole_command(options: argparse.Namespace, count: int, batch_size: int, peer_rate: float) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        out = Path(options.keep or scratch, f"run-{count}")
-        items = open_dataset(options.data, DataOptions(limit=count)).items
-        models = "--surrogate", options.surrogate, "--attack", options.attack
-        wall, memory = measure(*SPILLOVER, "craft", options.data, *models, "--limit", count, "--out", out)
-        rate = json.loads((out / "summary.json").read_text())["seconds_per_image"]
-        plan = json.loads((out / "run.json").read_text())["prepared"][0]["plan"]
-        if count <= options.longest_peer_job:
-            files = (f"{item.label}:{item.path}" for item in items)
-            script = Path(__file__).with_name("peer.py")
-            peer_wall, _ = measure(sys.executable, script, options.surrogate, batch_size, scratch, *files)
-            peer = f"{peer_wall:.1f}"
-        else:
-            peer_wall = peer_rate * len(items)
-            peer = f"{peer_wall:.0f} (from its rate)"
-    how = plan["precision"] + ", compiled" * plan["compiled"]
-    above_floor = "n/a" if torch.cuda.is_available() else rate / floor(options.surrogate, plan["precision"])
-    row(
-        f"{len(items)} images, {how}",
-        rate,
-        peer_rate / rate,
-        above_floor,
-        wall,
-        peer,
-        peer_wall / wall,
-        memory,
-    )
+    flops = 2 * steps * spillover.load_model(name).profile(torch.empty(0, 3, 224, 224)).flops
+    kernels = {torch.float32: Kernel(weight, window), torch.uint8: Int8Kernel(weight, window).kernel}
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        kernels[torch.bfloat16] = Kernel(weight.bfloat16(), window)
+    row("Floor in", "s/image", "Highest possible ratio")
+    for dtype, kernel in kernels.items():
+        product = partial(kernel, values.to(dtype), None, torch.float32)
+        floor = flops / (2 * 1024**3) * min(seconds(product) for _ in range(20))
+        row(dtype, floor, peer / floor)
 
 
 def main() -> None:
@@ -129,27 +125,37 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--surrogate", required=True, help="a timm name")
-    parser.add_argument("--attack", default="mi")
-    parser.add_argument("--precision", nargs="+", default=["auto", "fp32"])
-    parser.add_argument("--compile", action="store_true", default=None)
+    parser.add_argument("--attack", nargs="+", default=["auto", "mi"])
+    parser.add_argument("--precision", nargs="+", default=["auto"])
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--job", type=int, default=2000, help="the number of images that it prepares for")
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--images", type=int, default=256 if on_gpu else 16, help="per round")
-    parser.add_argument("--peer-images", type=int, default=256 if on_gpu else 4, help="per round, at least")
-    parser.add_argument(
-        "--peer-batch-sizes", type=int, nargs="+", default=[32, 64, 128] if on_gpu else [1, 2, 4, 8, 16]
-    )
-    parser.add_argument("--jobs", type=int, nargs="*", default=[8, 256])
-    parser.add_argument(
-        "--longest-peer-job", type=int, default=256, help="longer ones are worked out from its rate"
-    )
-    parser.add_argument("--keep", type=Path, help="a new folder for the command's runs, to score them later")
+    parser.add_argument("--images", type=int, default=256 if on_gpu else 8, help="per round, at least")
+    parser.add_argument("--peer-batch-sizes", type=int, nargs="+", default=[64, 128] if on_gpu else [4, 2, 8])
+    parser.add_argument("--peer-compiled-sizes", type=int, nargs="*", default=[64] if on_gpu else [4])
+    parser.add_argument("--profile", action="store_true", help="one more round, to see where the time goes")
     options = parser.parse_args()
 
-    print(f"\n{options.attack} on {options.surrogate}")
-    batch_size, peer_rate = steady_state(options)
-    row("Command", "s/image", "Ratio", "Times the floor", "Wall s", "Peer's wall s", "Wall ratio", "Peak GB")
-    for count in options.jobs:
-        whole_command(options, count, batch_size, peer_rate)
+    state_machine()
+    print(options.surrogate)
+    ours = [partial(our_side, spec, each, options) for spec in options.attack for each in options.precision]
+    sides = {}
+    for side in (partial(peer_side, options), *ours):
+        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        sides[process.submit(side, False).result()] = process, partial(side, True)
+    if not options.rounds:
+        return
+    turns = {name: lambda each=each: each[0].submit(each[1]).result() for name, each in sides.items()}
+    peer = next(iter(alternating(turns, options.rounds, "s/image").values()))
+    print(
+        "Peak GB:", {name: round(each.submit(peak_memory).result(), 1) for name, (each, _) in sides.items()}
+    )
+    if options.profile and not on_gpu:
+        row("Share of the time", *GROUPS, "the rest")
+        for name, (process, side) in list(sides.items())[1:]:
+            row(name, *process.submit(profile, side).result())
+        print_floors(options.surrogate, options.steps, peer)
 
 
 if __name__ == "__main__":

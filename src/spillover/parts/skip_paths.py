@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spillover.core.compiled import computed_once
 from spillover.core.rules import Flow
 from spillover.core.sites import Site, Window
 from spillover.core.tensors import divide, image_mean, image_norm
@@ -21,7 +22,7 @@ _MOST_GAIN = 16
 
 def blend(true: Tensor, other: Tensor, weight: Tensor, gain: Tensor | float = 1.0) -> Tensor:
     """From `true` at weight 0 to `gain * other` at 1. `lerp` is several times slower in bf16."""
-    kept, share = true * (1 - weight), (weight * gain).to(true.dtype)
+    kept, share = true * (1 - weight), computed_once((weight * gain).to(true.dtype))
     return kept.addcmul_(other, share) if other.shape == true.shape else kept.add_(other * share)
 
 
