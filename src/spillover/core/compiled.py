@@ -9,7 +9,10 @@ _SATURATED = 4.9717868
 
 def computed_once(values: Tensor) -> Tensor:
     """For a few numbers that scale many. The compiler would repeat their formula in its innermost loop."""
-    return values.as_strided(values.shape, values.stride()) if torch.compiler.is_compiling() else values
+    if not torch.compiler.is_compiling():
+        return values
+    # Asking for its strides in a backward pass would have every gradient copied out of channels-last.
+    return values.contiguous().view(-1).as_strided((values.numel(),), (1,)).view(values.shape)
 
 
 def is_compiling_coarsely(values: Tensor) -> bool:
