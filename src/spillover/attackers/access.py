@@ -75,7 +75,7 @@ def query_attacker(
     """`shape` is that of all the images together."""
     norm, device = "linf" if isinstance(budget, LInf) else "l2", victim.predict.network.device
     start, how = (
-        attack("auto", eps=budget.eps, norm=norm, targeted=targeted),
+        attack("auto(rereads=false)", eps=budget.eps, norm=norm, targeted=targeted),
         options.into(CraftOptions, compile=False),
     )
     priors = [Crafter(start, [guide], shape[1:], 4 * shape[0], device, how) for guide in guides]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from spillover.auditing.checked import AuditInputs, CheckedModel
 from spillover.auditing.selection import USEFUL_SKILL, is_enough, knows_classes, labels_of
@@ -24,6 +24,7 @@ from spillover.models.classifier import Classifier
 from spillover.models.fitted import (
     SMALL_NETWORKS,
     as_small_surrogate,
+    features_of,
     fitted_head,
     headless,
     small_network,
@@ -139,21 +140,17 @@ class SurrogateMaker:
             self.spare[: max(_FOR_A_HEAD, _FOR_A_CLASS * self.classes)],
         )
 
-        @torch.no_grad()
-        def features_of(images: Tensor) -> Tensor:
-            return trunk.body(trunk.preprocess(images.to(self.device))).float().cpu()
-
         def fit() -> nn.Module:
             self.progress.start(f"Fitting a head on {backbone.name}", len(spare))
             features = []
             for images in read_ahead(
                 self.framing.read_all, in_batches([item.path for item in spare], _BATCH)
             ):
-                features.append(features_of(images))
+                features.append(features_of(trunk, images))
                 self.progress.advance(len(images))
             return fitted_head(torch.cat(features), labels_of(spare), self.classes)
 
-        width = features_of(self.framing.read_all([spare[0].path])).shape[1]
+        width = features_of(trunk, self.framing.read_all([spare[0].path])).shape[1]
         empty = nn.utils.skip_init(nn.Linear, width, self.classes).requires_grad_(False)
         return with_head(trunk, self._kept(backbone.describe(self.framing.shape, self.device), empty, fit))
 

@@ -214,7 +214,12 @@ class AuditOptions(CheckOptions, CraftOptions, AccessOptions, ImportOptions, Goa
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchOptions(TeamOptions, GradientOptions, DataOptions, BudgetOptions):
+class BackboneOptions(Options):
+    backbone: Models = option((), "A further validator, given a head fitted on DATA.", list[str], "MODEL")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(BackboneOptions, TeamOptions, GradientOptions, DataOptions, BudgetOptions):
     algorithm: str = option("gradient", "How to search.", metavar="gradient|tpe|random")
     space: str = option("full", "The rules to weight, or their names joined by +.", metavar="paper|full")
     skip_kernel: str = option("ones", "SkipConv's kernel.", metavar="ones|printed|summed|centre")
@@ -226,7 +231,7 @@ class SearchOptions(TeamOptions, GradientOptions, DataOptions, BudgetOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuneOptions(ProgressOptions, DeviceOptions, DataOptions, SeedOptions):
+class TuneOptions(BackboneOptions, ProgressOptions, DeviceOptions, DataOptions, SeedOptions):
     images: int = option(32, "Images that recipes race on.", int)
     evaluations: int = option(360, "Image evaluations for the backward path.", int)
     eps: float | str | None = option(None, "The budget to search at.", shown="8/255")

@@ -20,6 +20,7 @@ from spillover.engine.member import Carried, Cues, Member
 # Which copy of each transform.
 Copy = tuple[int, ...]
 _UNTRANSFORMED: Copy = ()
+_READS_CLEAN = (Role.READS_CLEAN_VIEW, Role.READS_CLEAN_AND_POOL)
 
 
 class _Request(NamedTuple):
@@ -161,8 +162,11 @@ class _Passes:
         self._carried: dict[Copy, Carried] = defaultdict(list)
         self._fooled: dict[Copy, Tensor] = {}
         self._reference: Any = None
-        if {Role.READS_CLEAN_VIEW, Role.READS_CLEAN_AND_POOL} & set(self.roles):
+        readers = {index for index, role in enumerate(self.roles) if role in _READS_CLEAN}
+        if readers - self.rereads.keys():
             self.clean = self.record(owner.batch.clean, owner.batch.streams)
+        elif readers:
+            self.clean = [None] * len(rules)
         if Role.READS_CLEAN_AND_POOL in self.roles:
             self.pool = self._record_pool()
 

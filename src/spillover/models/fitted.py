@@ -7,10 +7,13 @@ from torch import Tensor, nn
 from spillover.core.errors import SpilloverError, raise_resource_error, require
 from spillover.models.classifier import Body, Classifier
 
+FITTED = " with a fitted head"
 # Backbones lose too much below this side, and gain little above the images' own.
 _LEAST_SIDE, _SIDE_STEP = 96, 32
 # A firm penalty keeps a head's weights near the class means, which other models rely on too.
 _PENALTY = 0.03
+# Any sharper, and the loss would be flat at an image that the head was fitted on.
+_SHARPNESS = 10
 _SMALL_STEPS, _SMALL_BATCH = 400, 64
 
 
@@ -45,9 +48,7 @@ def headless(backbone: Classifier, device: torch.device) -> Classifier:
 
 def with_head(trunk: Classifier, head: nn.Module) -> Classifier:
     network = nn.Sequential(Body(trunk.body.network).cpu(), head)
-    return (
-        trunk.cpu().variant(network=network, name=f"{trunk.name} with a fitted head", class_names=None).eval()
-    )
+    return trunk.cpu().variant(network=network, name=trunk.name + FITTED, class_names=None).eval()
 
 
 @torch.enable_grad()
@@ -71,6 +72,27 @@ def fitted_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
     head.weight.copy_((weight / scale).detach())
     head.bias.copy_(bias.detach() - head.weight @ mean)
     return head
+
+
+class NearestMean(nn.Module):
+    """A head for a few images of each of many classes: the cosine with each class's mean features."""
+
+    centre: Tensor
+
+    def __init__(self, features: Tensor, labels: Tensor, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", features.mean(0))
+        sums = features.new_zeros(classes, features.shape[1])
+        sums.index_add_(0, labels, F.normalize(features - self.centre))
+        self.means = nn.Parameter(_SHARPNESS * F.normalize(sums), requires_grad=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(F.normalize(features - self.centre), self.means)
+
+
+@torch.no_grad()
+def features_of(trunk: Classifier, images: Tensor) -> Tensor:
+    return trunk.body(trunk.preprocess(images.to(trunk.mean.device))).float().cpu()
 
 
 def _pooling(channels: int, classes: int) -> nn.Module:

@@ -1,5 +1,6 @@
 from .angle import FollowAngle as FollowAngle
 from .auto import Auto as Auto
+from .auto import AutoLoss as AutoLoss
 from .block_scaling import ScaleBlocks as ScaleBlocks
 from .block_transforms import BlockOperations as BlockOperations
 from .block_transforms import ShuffleBlocks as ShuffleBlocks

@@ -1,19 +1,28 @@
 """`auto`: the best recipe known for each surrogate, chosen once the surrogates have been seen."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from spillover.core.attack import Attack, FeatureLoss, Sighting
+import torch
+
+from spillover.core.attack import Attack, FeatureLoss, Sighting, Transform, Update
 from spillover.core.errors import SpilloverError, require
 from spillover.core.files import cache_folder
-from spillover.core.rules import Binding, OnMembers
+from spillover.core.rules import Binding, OnMembers, Refinement
 from spillover.core.sites import Kind, SiteMap
+from spillover.parts.ensembles import TakeTurns
+from spillover.parts.estimators import PlainGradient
+from spillover.parts.feature_mixing import DecayTwice
+from spillover.parts.losses import TemperedCrossEntropy
 from spillover.parts.reframing import STILL, Reframe
+from spillover.parts.tactics import Setting, Tactics, tactics_for
+from spillover.parts.transforms import NearClean
 from spillover.parts.tuning import EVERY_SITE, Edits, TunedEdits, Tuning
+from spillover.parts.updates import FavourBrightness, Momentum
 
 SHIPPED = Path(__file__).parent / "recipes"
 TUNED_STEPS = 10
@@ -76,40 +85,61 @@ def recipe_for(model: Sighting) -> tuple[Tuning, str]:
 
 
 @dataclass(frozen=True)
+class AutoLoss(TemperedCrossEntropy):
+    """It stands in `auto` until the tactics set the temperature."""
+
+
+@dataclass(frozen=True)
 class Auto:
-    """`steps` is what the gradients buy on one surrogate. A `tuning` takes the place of the known recipes."""
+    """`steps` is what the gradients buy. A `tuning` takes the place of the known recipes.
+
+    With `rereads`, a step may cost a forward pass on the clean image as well.
+    """
 
     steps: int = TUNED_STEPS
     tuning: Tuning | None = None
+    rereads: bool = True
 
     def bind(self, sites: SiteMap) -> Binding:
         raise SpilloverError("auto sets the whole attack, so it cannot be put on one member of an ensemble.")
 
     def adapt(self, attack: Attack, models: Sequence[Sighting]) -> tuple[Attack, list[str]]:
-        chosen = [self._recipe(model) for model in models]
-        edits = tuple(
-            OnMembers(TunedEdits(tuning.edits, source, tuning.validators), (member,))
-            for member, (model, (tuning, source)) in enumerate(zip(models, chosen, strict=True))
-            if model.sites and tuning.edits.rules(model.sites)
-        )
-        first = chosen[0][0]
-        view = _MILD_VIEW if models[0].image_side <= SMALL_SIDE < models[0].side else first.view
-        # A feature loss compares positions, which a view would move.
-        view = STILL if isinstance(attack.loss, FeatureLoss) else view
-        views = (
-            replace(view, copies=each.copies) if isinstance(each, Reframe) else each
-            for each in attack.transforms
-        )
-        steps = max(attack.steps // len(models), 1) if attack.steps == self.steps else attack.steps
-        share = min(max(first.step * math.sqrt(TUNED_STEPS / steps), 1 / steps), 1)
+        attack, chosen = self._shared_out(attack, len(models)), [self._recipe(model) for model in models]
+        tactics = [self._tactics(attack, model) for model in models]
+        edits = [
+            OnMembers(edit, (member,))
+            for member, (model, recipe, own) in enumerate(zip(models, chosen, tactics, strict=True))
+            for edit in _edits(model, *recipe, own)
+        ]
+        recipe, first = chosen[0][0], tactics[0]
+        share = first.stride * recipe.step * math.sqrt(TUNED_STEPS / attack.steps)
         adapted = replace(
             attack,
-            transforms=tuple(each for each in views if each != STILL),
+            transforms=_transforms(attack, models[0], recipe.view, first),
             refinements=(*(each for each in attack.refinements if each is not self), *edits),
-            steps=steps,
-            step_size=attack.step_size or share * attack.budget.eps,
+            updates=tuple(_update(each, first) for each in attack.updates),
+            loss=TemperedCrossEntropy(first.temperature) if type(attack.loss) is AutoLoss else attack.loss,
+            step_size=attack.step_size or min(max(share, 1 / attack.steps), 1) * attack.budget.eps,
         )
         return adapted, [_note(model, *pair) for model, pair in zip(models, chosen, strict=True)]
+
+    def _shared_out(self, attack: Attack, members: int) -> Attack:
+        """Members take turns. Where another estimator asks them all at each step, there are fewer steps."""
+        if 1 < members <= attack.steps and type(attack.estimator) is PlainGradient:
+            return replace(attack, estimator=TakeTurns())
+        return (
+            replace(attack, steps=max(attack.steps // members, 1)) if attack.steps == self.steps else attack
+        )
+
+    def _tactics(self, attack: Attack, model: Sighting) -> Tactics:
+        like = torch.empty(1, 3, model.image_side, model.image_side, device="meta")
+        family = "small images" if model.image_side <= SMALL_SIDE else general_kind(model)
+        tactics = tactics_for(Setting(family, attack.targeted, attack.budget.per_pixel(like), attack.steps))
+        if isinstance(attack.loss, FeatureLoss):
+            # It compares positions, which a view would move; and needs the features that the attack made.
+            return Tactics(view=0)
+        can_decay = self.rereads and model.sites and model.sites.of(Kind.TRUNK)
+        return tactics if can_decay else tactics._replace(seen=tactics.seen * tactics.kept, kept=1)
 
     def _recipe(self, model: Sighting) -> tuple[Tuning, str]:
         if self.tuning is None:
@@ -121,6 +151,28 @@ class Auto:
             "spillover tune.",
         )
         return self.tuning, "given"
+
+
+def _edits(model: Sighting, tuning: Tuning, source: str, tactics: Tactics) -> Iterator[Refinement]:
+    if model.sites and tuning.edits.rules(model.sites):
+        yield TunedEdits(tuning.edits, source, tuning.validators)
+    if tactics.kept < 1:
+        yield DecayTwice(tactics.kept)
+
+
+def _transforms(attack: Attack, model: Sighting, view: Reframe, tactics: Tactics) -> tuple[Transform, ...]:
+    view = _MILD_VIEW if model.image_side <= SMALL_SIDE < model.side else view
+    view = Reframe(**{name: tactics.view * getattr(view, name) for name in ("shrink", "zoom", "angle")})
+    views = (view if isinstance(each, Reframe) else each for each in attack.transforms)
+    near = (NearClean(tactics.seen),) if tactics.seen < 1 else ()
+    return (*near, *(each for each in views if each != STILL))
+
+
+def _update(update: Update, tactics: Tactics) -> Update:
+    """Another method's momentum stays, where it differs from the usual one."""
+    if isinstance(update, FavourBrightness):
+        return FavourBrightness(tactics.brightness)
+    return Momentum(tactics.momentum) if update == Momentum() else update
 
 
 def _note(model: Sighting, tuning: Tuning, source: str) -> str:

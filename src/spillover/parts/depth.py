@@ -60,11 +60,16 @@ def middle_layer(sites: SiteMap) -> Site:
 
     In ResNet-50 that is the end of the second stage, as published.
     """
-    trunk, room = sites.select("A feature loss", Kind.TRUNK), 0.46 * len(sites.of(Kind.CONV, Kind.LINEAR))
+    return trunk_before(sites, 0.46, sites.input_side / 9)
+
+
+def trunk_before(sites: SiteMap, share: float, least_side: float = 0) -> Site:
+    """The deepest trunk value within this share of the layers."""
+    trunk, room = sites.select("A feature loss", Kind.TRUNK), share * len(sites.of(Kind.CONV, Kind.LINEAR))
     chosen = trunk[0]
     for site in sites.sites:
         room -= site.kind in (Kind.CONV, Kind.LINEAR)
-        is_coarse = site.channels_first and site.shape[-1] < sites.input_side / 9
+        is_coarse = site.channels_first and site.shape[-1] < least_side
         if site.kind is Kind.TRUNK and room >= 0 and not is_coarse:
             chosen = site
     return chosen

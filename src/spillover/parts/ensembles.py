@@ -24,6 +24,17 @@ class LogitMean:
 
 
 @dataclass(frozen=True)
+class TakeTurns:
+    """An estimator: each step asks one member, and the momentum joins them."""
+
+    def __call__(
+        self, gradient_at: Gradient, images: Tensor, state: int | None, batch: Batch
+    ) -> tuple[Tensor, int]:
+        turn = state or 0
+        return gradient_at(images, member=turn % gradient_at.members), turn + 1
+
+
+@dataclass(frozen=True)
 class ReducedVariance:
     """SVRE, an estimator: an inner attack on one member at a time, corrected by the ensemble's gradient.
 

@@ -14,7 +14,9 @@ from spillover.core.rules import Binding, KeepsNotes, Pass, Role
 from spillover.core.sites import Kind, Site, SiteMap
 from spillover.core.streams import centred, chance
 from spillover.core.tensors import beside, image_mean, image_norm
-from spillover.parts.depth import named_or_middle_layer
+from spillover.parts.depth import middle_layer, named_or_middle_layer, trunk_before
+
+_BEFORE_LAST_STAGE = 0.82
 
 _SHORTEST_CHANGE = 1e-7
 
@@ -186,3 +188,15 @@ class DecayFeatures:
 
     def forward(self, value: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         return value.lerp(*state), value.detach()
+
+
+@dataclass(frozen=True)
+class DecayTwice:
+    """ILPD's rule without its noise, at the middle layer and again before the last stage."""
+
+    keep: float
+
+    def bind(self, sites: SiteMap) -> Binding:
+        rule = DecayFeatures(keep=self.keep, noise=0)
+        layers = dict.fromkeys([middle_layer(sites), trunk_before(sites, _BEFORE_LAST_STAGE)])
+        return Binding([(site, rule) for site in layers], {"layers": [site.module for site in layers]})

@@ -99,3 +99,17 @@ class PatchOut:
         ranks = streams.fractions(grid[0] * grid[1]).argsort(1)
         kept = (ranks < max(round(self.keep * ranks.shape[1]), 1)).reshape(-1, 1, *grid)
         return beside(images, kept.take(rows, 2).take(columns, 3))
+
+
+@dataclass(frozen=True)
+class NearClean:
+    """Take the gradient where the perturbation is only `share` of what it is."""
+
+    share: float
+    copies: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        require_in("The share of the perturbation", self.share, "[0, 1]")
+
+    def __call__(self, images: Tensor, copy: int, batch: Batch) -> Tensor:
+        return images.add((batch.clean - images).detach(), alpha=1 - self.share)

@@ -18,14 +18,15 @@ from spillover.data.dataset import Dataset
 from spillover.jobs.inputs import checked_inputs
 from spillover.jobs.job import Job
 from spillover.models.classifier import Classifier
-from spillover.models.loaders import as_list
+from spillover.models.fitted import NearestMean, features_of, headless, suited_to, with_head
+from spillover.models.loaders import as_list, load_backbone
 from spillover.searching.driver import Checkpoint
 from spillover.searching.objective import SearchImages
 from spillover.store.resume import require_same
 from spillover.store.searches import ModelRecord, SearchedImages, SearchFile, SearchRequest, SearchSettings
 
 Found = TypeVar("Found", bound=SearchFile)
-_LEAST_IMAGES, _MOST_IMAGES = 4, 512
+_LEAST_IMAGES, _MOST_IMAGES, _BATCH = 4, 512, 16
 
 
 class SearchInputs(NamedTuple):
@@ -69,6 +70,9 @@ def search_inputs(
     problems: Problems,
 ) -> SearchInputs:
     require(as_list(validator), "Give at least one validator.")
+    backbones = []
+    with problems:
+        backbones = [*map(load_backbone, as_list(options.backbone))]
 
     def sampled(whole: Dataset) -> Dataset:
         rows = sorted(np.random.default_rng(options.seed).permutation(len(whole.items))[:_MOST_IMAGES])
@@ -80,11 +84,25 @@ def search_inputs(
         len(items) >= _LEAST_IMAGES,
         f"A search needs at least {_LEAST_IMAGES} images, and does best with 200 or more.",
     )
+    like = torch.empty(0, *inputs.framing.shape, device=job.device)
     for each in validators:
-        each.require_surrogate(torch.empty(0, *inputs.framing.shape, device=job.device))
+        each.require_surrogate(like)
     levels = torch.stack([to_levels(inputs.framing.read(item.path)) for item in items])
     images = SearchImages(levels, torch.tensor(inputs.labels(job)), [item.source for item in items])
+    classes = classifier.require_surrogate(like).classes
+    validators += [_with_fitted_head(each, images, classes, job) for each in backbones]
     return SearchInputs(job, classifier, validators, images)
+
+
+def _with_fitted_head(backbone: Classifier, images: SearchImages, classes: int, job: Job) -> Classifier:
+    """It is fitted on mirror images, so that it has not seen the pixels that it will judge."""
+    require(
+        len(images.labels.unique()) > 1, f"A head for {backbone.name} needs images of two classes or more."
+    )
+    job.progress.start(f"Fitting a head on {backbone.name}")
+    trunk = headless(suited_to(backbone, images.levels[:0].to(job.device) / 255), job.device)
+    features = torch.cat([features_of(trunk, each.flip(3) / 255) for each in images.levels.split(_BATCH)])
+    return with_head(trunk, NearestMean(features, images.labels, classes))
 
 
 def provenance(request: SearchRequest) -> tuple[ModelRecord, tuple[ModelRecord, ...]]:

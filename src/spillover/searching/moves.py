@@ -32,6 +32,8 @@ def moves(sites: SiteMap) -> Iterator[Move]:
     if sites.of(Kind.ATTENTION_MAP) and sites.of(Kind.ATTENTION_OUTPUT):
         yield partial(_token_history, sites)
         yield partial(_attention_blocks, sites)
+        last = len(sites.of(Kind.ATTENTION_MAP)) - 1
+        yield from (partial(_toggled_block, block) for block in sorted({0, last // 2, last}))
         yield _diversity
         yield partial(_shifted_blocks, sites)
     yield lambda now: [
@@ -63,15 +65,21 @@ def _token_history(sites: SiteMap, now: Tuning) -> list[Tuning]:
     published = published_settings(sites)
     return [
         _edited(now, scale=scale, decay=decay, foreign=foreign)
-        for scale, decay in ((published.scale, published.decay), (0.9, 0.1))
-        for foreign in (True, False)
+        for scale, decay, foreign in (
+            (published.scale, published.decay, False),
+            (0.9, 0.1, True),
+            (0.9, 0.1, False),
+        )
     ]
 
 
 def _attention_blocks(sites: SiteMap, now: Tuning) -> list[Tuning]:
     published = published_settings(sites)
-    choices = dict.fromkeys([published.blocks, published.blocks[:2]])
-    return [_edited(now, blocks=blocks, diversity=published.diversity) for blocks in choices]
+    return [_edited(now, blocks=published.blocks, diversity=published.diversity)]
+
+
+def _toggled_block(block: int, now: Tuning) -> list[Tuning]:
+    return [_edited(now, blocks=tuple(sorted({*now.edits.blocks} ^ {block})))]
 
 
 def _diversity(now: Tuning) -> list[Tuning]:

@@ -19,6 +19,8 @@ from spillover.data.sources import shown_as
 from spillover.engine.crafter import network_of
 from spillover.jobs.job import started
 from spillover.methods.compose import budget_of
+from spillover.models.fitted import FITTED
+from spillover.models.loaders import as_list
 from spillover.parts.auto import GENERAL, cached_file, general_kind
 from spillover.parts.path_rules import by_site, knobs
 from spillover.parts.tuning import Tuning
@@ -69,7 +71,9 @@ def tune(
         )
         request["search"]["data"] = inputs.described_images()
         words = ["spillover", "tune", Path(shown_as(data)).name, "--surrogate", inputs.surrogate.name]
-        words += [word for model in inputs.validators for word in ("--validator", model.name)]
+        for index, model in enumerate(inputs.validators):
+            flag = "--validator" if index < len(as_list(validator)) else "--backbone"
+            words += flag, model.name.removesuffix(FITTED)
         for name in ("images", "evaluations", "eps", "seed", "limit"):
             words += [] if getattr(options, name) is None else [f"--{name}", str(getattr(options, name))]
         cached = cached_file(str(request["surrogate"]["identity"]))

@@ -1,25 +1,21 @@
 """The default attack."""
 
-import math
-
 from spillover import parts
 from spillover.core.errors import require_in
 from spillover.methods.recipe import Recipe, method
 
-_MOST_STEPS = 25
 _ALREADY_HELD = dict.fromkeys(("pas", "fpr", "amd", "mte"), "auto's recipe already sets those edits")
 
 
 @method(paper="FPR and PAS, searched as one")
-def auto(*, budget: int = 10, recipe: str | None = None) -> Recipe:
-    """The strongest attack known for the surrogate, within a budget of gradients."""
+def auto(*, budget: int = 10, recipe: str | None = None, rereads: bool = True) -> Recipe:
+    """The strongest attack known for the surrogate and the setting, within a budget of gradients."""
     require_in("auto's budget", budget, "[1, 10000]")
-    copies = math.ceil(budget / _MOST_STEPS)
     return Recipe(
-        transforms=(parts.Reframe(copies=copies),),
-        refinements=(parts.Auto(budget // copies, None if recipe is None else parts.Tuning.load(recipe)),),
+        transforms=(parts.Reframe(),),
+        refinements=(parts.Auto(budget, None if recipe is None else parts.Tuning.load(recipe), rereads),),
         before_momentum=(parts.FavourBrightness(),),
-        suggests={"steps": budget // copies, "loss": parts.TemperedCrossEntropy()},
+        suggests={"steps": budget, "loss": parts.AutoLoss()},
         refuses=_ALREADY_HELD,
     )
 

@@ -1,0 +1,45 @@
+"""What `auto` does beside a surrogate's recipe, by the goal, the budget and the number of steps."""
+
+from typing import NamedTuple
+
+# Per pixel. Below it the surrogate is nearly linear over the budget, and an attack cannot overshoot.
+_LARGE_BUDGET = 6 / 255
+_FEW_STEPS, _MANY_STEPS = 5, 20
+
+
+class Setting(NamedTuple):
+    """`family` is a key of the general recipes, and `per_pixel` the budget when it is spread evenly."""
+
+    family: str
+    targeted: bool
+    per_pixel: float
+    steps: int
+
+
+class Tactics(NamedTuple):
+    """`stride` and `view` scale the recipe's step and view.
+
+    The surrogate sees the share `seen` of the perturbation, and keeps the share `kept` of what that does
+    to its features. An attack that has fooled it then still finds the gradient of the true class.
+    """
+
+    temperature: float = 3.0
+    brightness: float = 2.0
+    momentum: float = 1.0
+    stride: float = 1.0
+    view: float = 1.0
+    seen: float = 1.0
+    kept: float = 1.0
+
+
+def tactics_for(setting: Setting) -> Tactics:
+    if setting.family not in ("CNNs", "transformers"):
+        return Tactics()
+    is_short, is_long = setting.steps <= _FEW_STEPS, setting.steps >= _MANY_STEPS
+    if setting.targeted:
+        return Tactics(temperature=1.2, brightness=0.5, momentum=0.8 if is_long else 1.0)
+    if setting.per_pixel < _LARGE_BUDGET:
+        return Tactics(stride=2.0, view=0.35 if setting.family == "transformers" and not is_long else 1.0)
+    if is_short:
+        return Tactics(stride=2.0, view=0.35, seen=0.4)
+    return Tactics(stride=2.0, kept=0.5) if setting.family == "CNNs" else Tactics()
