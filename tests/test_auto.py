@@ -2,7 +2,9 @@
 
 import json
 import math
+from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -21,15 +23,29 @@ from spillover import SpilloverError
 from spillover.core.budget import LInf
 from spillover.core.progress import Progress
 from spillover.core.streams import Streams
+from spillover.models.fitted import NearestMean
 from spillover.parts import auto
+from spillover.parts.ensembles import TakeTurns
+from spillover.parts.feature_mixing import DecayTwice
 from spillover.parts.losses import CrossEntropy
 from spillover.parts.path_rules import knobs
 from spillover.parts.reframing import Reframe
+from spillover.parts.transforms import NearClean
 from spillover.parts.tuning import Edits, Tuning
 from spillover.searching.moves import moves
 from spillover.searching.objective import Objective, prepared_judges
 
 IMAGES, LABELS = tiny.pictures(2), torch.arange(2)
+
+
+@cache
+def large_cnn():
+    return network_of(tiny.cnn()).sighting._replace(side=224, image_side=224)
+
+
+def adapted(spec, members=1, **options):
+    attack = spillover.attack(spec, **options)
+    return attack.refinements[0].adapt(attack, [large_cnn()] * members)[0]
 
 
 @pytest.fixture(autouse=True)
@@ -73,13 +89,72 @@ def test_its_loss_and_update_are_their_literal_versions():
 
 
 def test_another_loss_takes_the_place_of_its_own():
-    assert spillover.attack("auto").loss == spillover.attack("temper").loss
-    assert spillover.attack("auto+margin").loss == spillover.attack("margin").loss
+    for other in ("margin", "temper"):
+        assert adapted(f"auto+{other}", targeted=True).loss == spillover.attack(other).loss
+    assert adapted("auto", targeted=True).loss != adapted("auto").loss == spillover.attack("temper").loss
 
 
-@pytest.mark.parametrize(
-    ("budget", "members", "spent"), [(1, 1, 1), (7, 1, 7), (10, 2, 10), (50, 1, 50), (61, 1, 60)]
-)
+def test_only_a_long_untargeted_attack_with_a_large_budget_rereads_the_clean_image():
+    def rereads(spec="auto", **options):
+        return any(isinstance(each.refinement, DecayTwice) for each in adapted(spec, **options).refinements)
+
+    assert rereads() and rereads(norm="l2", eps=20)
+    assert not (rereads(eps="4/255") or rereads(norm="l2", eps=4) or rereads(targeted=True))
+    assert not (rereads("auto(budget=3)") or rereads("auto(rereads=false)") or rereads("auto+fda"))
+
+
+@given(st.booleans(), st.integers(1, 64), st.integers(1, 300))
+def test_every_setting_can_reach_its_budget_and_keeps_its_gradients(targeted, levels, gradients):
+    attack = adapted(f"auto(budget={gradients})", eps=levels / 255, targeted=targeted)
+    assert attack.steps * attack.copies == gradients
+    assert attack.step_size <= attack.budget.eps <= attack.step_size * gradients * (1 + 1e-9)
+
+
+def test_a_damped_perturbation_and_damped_features_are_their_literal_versions():
+    model, clean, eps = tiny.cnn().double(), IMAGES.double(), 16 / 255
+    decay, sites = DecayTwice(0.3), network_of(model).sites
+    layers = [model.get_submodule(name) for name in decay.bind(sites).settings["layers"]]
+    attack = spillover.attack("ifgsm", steps=3)
+    attack = replace(attack, transforms=(NearClean(0.4),), refinements=(decay,))
+    at_clean, images = {}, clean
+    for layer in (literal := deepcopy((model, layers)))[1]:
+        layer.register_forward_hook(
+            lambda own, _, out: 0.3 * out + 0.7 * at_clean.setdefault(own, out.detach())
+        )
+    literal[0](clean)
+    for _ in range(3):
+        seen = (clean + 0.4 * (images - clean)).requires_grad_()
+        (gradient,) = torch.autograd.grad(F.cross_entropy(literal[0](seen), LABELS), seen)
+        images = (images + eps / 3 * gradient.sign()).clamp(0, 1)
+
+    assert len(at_clean) == 2
+    assert (spillover.craft(attack, model, clean, LABELS) - images).abs().max() < 0.501 / 255
+
+
+def test_surrogates_take_turns():
+    asked, state = [], None
+
+    def gradient_at(images, member):
+        asked.append(member)
+
+    gradient_at.members = 3
+    for _ in range(5):
+        _, state = TakeTurns()(gradient_at, IMAGES, state, None)
+    assert asked == [0, 1, 2, 0, 1]
+    assert (adapted("auto", 2).estimator, adapted("auto", 2).steps) == (TakeTurns(), 10)
+    assert adapted("auto+ni", 2).steps == 5
+
+
+def test_a_backbone_validates_through_a_head_fitted_on_the_search_images(data):
+    path = spillover.search("tiny:cnn", "tiny:other_cnn", data / "images", evaluations=6, backbone="tiny:vit")
+    assert [each.name for each in path.validators] == ["tiny:other_cnn", "tiny:vit with a fitted head"]
+
+    features, labels = torch.eye(6) + 3, torch.tensor([4, 4, 0, 1, 2, 2])
+    scores = NearestMean(features, labels, 7)(features)
+    assert torch.equal(scores.argmax(1), labels) and not scores[:, [3, 5, 6]].any()
+
+
+@pytest.mark.parametrize(("budget", "members", "spent"), [(1, 1, 1), (7, 1, 7), (10, 2, 10), (50, 1, 50)])
 def test_a_budget_is_spent_and_never_exceeded(budget, members, spent):
     models = [spillover.load_model(tiny.cnn())] * members
     result = attacked(crafter_of(spillover.attack(f"auto(budget={budget})"), models, 2), IMAGES, LABELS)
