@@ -27,15 +27,14 @@ from spillover.graph.hardware import choose_device
 def crafted(options, spec, precision, images, labels, targets) -> dict[str, torch.Tensor]:
     """The adversarial images and their cost, from --keep if a run there has already made enough of them."""
     settings = (options.data.name, options.surrogate, spec, precision, options.eps, options.targeted)
-    settings += (options.step,) if options.step else ()
+    settings += options.step, options.steps, options.norm
     file = options.keep / f"{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}.safetensors"
     if file.exists() and len((kept := load_file(file))["images"]) >= len(images):
         return kept | {"images": kept["images"][: len(images)]}
     device, eps = choose_device(), options.eps / 255
     clock = time.process_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
-    attack = spillover.attack(
-        spec, eps=eps, step_size=options.step and options.step * eps, targeted=options.targeted
-    )
+    how = {name: getattr(options, name) for name in ("norm", "steps", "targeted")}
+    attack = spillover.attack(spec, eps=eps, step_size=options.step and options.step * eps, **how)
     surrogates = [spillover.load_model(name) for name in options.surrogate]
     crafter = Crafter(
         attack, surrogates, images.shape[1:], len(images), device, CraftOptions(precision=precision)
@@ -62,6 +61,8 @@ def main() -> None:
     parser.add_argument("--precision", nargs="+", default=["auto"])
     parser.add_argument("--eps", type=int, default=16, help="In 255ths.")
     parser.add_argument("--step", type=float, help="A share of the budget.")
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--norm", default="linf")
     parser.add_argument("--targeted", action="store_true")
     parser.add_argument("--limit", type=int)
     parser.add_argument("--keep", type=Path, help="A folder that keeps adversarial images for later runs.")
@@ -72,7 +73,8 @@ def main() -> None:
     targets = load_targets(options.data, options.limit) if options.targeted else None
     names = [name for name in options.victim if name not in options.surrogate]
     victims = [
-        Predictor(spillover.load_model(name), images.shape[1:], 10_000, choose_device()) for name in names
+        Predictor(spillover.load_model(name), images.shape[1:], len(images), choose_device())
+        for name in names
     ]
 
     def predict(shown: torch.Tensor, defense: str) -> torch.Tensor:

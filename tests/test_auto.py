@@ -145,8 +145,10 @@ def test_surrogates_take_turns():
     assert adapted("auto+ni", 2).steps == 5
 
 
-def test_a_backbone_validates_through_a_head_fitted_on_the_search_images(data):
-    path = spillover.search("tiny:cnn", "tiny:other_cnn", data / "images", evaluations=6, backbone="tiny:vit")
+def test_a_backbone_validates_through_a_head_fitted_on_the_search_images():
+    path = spillover.search(
+        "tiny:cnn", "tiny:other_cnn", tiny.pictures(24), evaluations=6, backbone="tiny:vit"
+    )
     assert [each.name for each in path.validators] == ["tiny:other_cnn", "tiny:vit with a fitted head"]
 
     features, labels = torch.eye(6) + 3, torch.tensor([4, 4, 0, 1, 2, 2])
