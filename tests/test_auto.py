@@ -94,13 +94,19 @@ def test_another_loss_takes_the_place_of_its_own():
     assert adapted("auto", targeted=True).loss != adapted("auto").loss == spillover.attack("temper").loss
 
 
-def test_only_a_long_untargeted_attack_with_a_large_budget_rereads_the_clean_image():
+def test_only_an_untargeted_attack_of_many_steps_rereads_the_clean_image():
     def rereads(spec="auto", **options):
         return any(isinstance(each.refinement, DecayTwice) for each in adapted(spec, **options).refinements)
 
     assert rereads() and rereads(norm="l2", eps=20)
-    assert not (rereads(eps="4/255") or rereads(norm="l2", eps=4) or rereads(targeted=True))
+    assert not rereads(targeted=True)
     assert not (rereads("auto(budget=3)") or rereads("auto(rereads=false)") or rereads("auto+fda"))
+
+
+@pytest.mark.parametrize(("norm", "small", "large"), [("linf", "4/255", "8/255"), ("l2", 6, 12)])
+def test_a_short_attack_damps_only_a_large_perturbation_in_either_norm(norm, small, large):
+    assert NearClean(0.4) in adapted("auto(budget=3)", norm=norm, eps=large).transforms
+    assert NearClean(0.4) not in adapted("auto(budget=3)", norm=norm, eps=small).transforms
 
 
 @given(st.booleans(), st.integers(1, 64), st.integers(1, 300))
@@ -145,11 +151,10 @@ def test_surrogates_take_turns():
     assert adapted("auto+ni", 2).steps == 5
 
 
-def test_a_backbone_validates_through_a_head_fitted_on_the_search_images():
-    path = spillover.search(
-        "tiny:cnn", "tiny:other_cnn", tiny.pictures(24), evaluations=6, backbone="tiny:vit"
-    )
-    assert [each.name for each in path.validators] == ["tiny:other_cnn", "tiny:vit with a fitted head"]
+def test_a_backbone_validates_through_a_head_fitted_on_the_search_images(data):
+    recipe = spillover.tune("tiny:dimmer", "tiny:dimmer", data, images=2, evaluations=0, backbone="tiny:vit")
+    assert [each.name for each in recipe.validators] == ["tiny:dimmer", "tiny:vit with a fitted head"]
+    assert "--validator tiny:dimmer --backbone tiny:vit --images" in recipe.command
 
     features, labels = torch.eye(6) + 3, torch.tensor([4, 4, 0, 1, 2, 2])
     scores = NearestMean(features, labels, 7)(features)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-# Per pixel. Below it the surrogate is nearly linear over the budget, and an attack cannot overshoot.
+# Per pixel. Below it the surrogate is nearly linear over the budget.
 _LARGE_BUDGET = 6 / 255
 _FEW_STEPS, _MANY_STEPS = 5, 20
 
@@ -37,9 +37,12 @@ def tactics_for(setting: Setting) -> Tactics:
         return Tactics()
     is_short, is_long = setting.steps <= _FEW_STEPS, setting.steps >= _MANY_STEPS
     if setting.targeted:
-        return Tactics(temperature=1.2, brightness=0.5, momentum=0.8 if is_long else 1.0)
-    if setting.per_pixel < _LARGE_BUDGET:
-        return Tactics(stride=2.0, view=0.35 if setting.family == "transformers" and not is_long else 1.0)
+        return Tactics(temperature=1.2, brightness=0.5, momentum=0.8 if is_long else 1.0, stride=1.4)
+    is_small, momentum = setting.per_pixel < _LARGE_BUDGET, 0.9 if is_long else 1.0
     if is_short:
-        return Tactics(stride=2.0, view=0.35, seen=0.4)
-    return Tactics(stride=2.0, kept=0.5) if setting.family == "CNNs" else Tactics()
+        return Tactics(stride=2.5, view=0.35, seen=1.0 if is_small else 0.4)
+    if setting.family == "CNNs":
+        return Tactics(momentum=momentum, stride=2.5, kept=0.5)
+    if is_small:
+        return Tactics(momentum=momentum, stride=2.0, view=1.0 if is_long else 0.35)
+    return Tactics(momentum=momentum)
