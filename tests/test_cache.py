@@ -35,7 +35,7 @@ def counted(monkeypatch, module, name):
 
 @pytest.fixture
 def traces(monkeypatch):
-    return counted(monkeypatch, capture, "_trace")
+    return counted(monkeypatch, capture, "trace")
 
 
 def small(after=lambda logits: logits):
@@ -111,7 +111,7 @@ def test_any_change_has_another_key(change, monkeypatch):
 
 
 def test_a_graph_that_failed_its_check_is_not_kept(folder, monkeypatch):
-    monkeypatch.setattr(capture, "_differences", lambda *arguments: "other outputs")
+    monkeypatch.setattr(capture, "differences", lambda *arguments: "other outputs")
     assert network_of(small()).capture_fault and not list(folder.glob("*"))
 
 

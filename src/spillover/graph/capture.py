@@ -48,17 +48,17 @@ def capture(model: nn.Module, example: Tensor, name: str, key: object = None) ->
     )
     if content := key and cache.recall(key):
         with suppress(Exception):
-            return _finished(decode(content, weights))
+            return finished(decode(content, weights))
     try:
         with quiet():
-            graph, content = _trace(model, example), None
+            graph, content = trace(model, example), None
             if key:
                 # The graph that is checked and used is the one that a later run will read.
                 with suppress(Exception):
                     encoded = encode(graph, weights)
                     graph, content = decode(encoded, weights), encoded
-            graph = _finished(graph)
-        faults = _differences(model, Program(graph), example)
+            graph = finished(graph)
+        faults = differences(model, Program(graph), example)
     except Exception as error:
         raise_resource_error(error)
         raise CaptureError(f"{name} cannot be captured as a graph ({first_line(error)}).") from error
@@ -97,7 +97,7 @@ def _export(model: nn.Module, example: Tensor) -> ExportedProgram:
         return exported
 
 
-def _trace(model: nn.Module, example: Tensor) -> Graph:
+def trace(model: nn.Module, example: Tensor) -> Graph:
     exported = _export(model, example)
     graph = _own_graph(exported)
     if not _remove_mutation(graph):
@@ -105,7 +105,7 @@ def _trace(model: nn.Module, example: Tensor) -> Graph:
     return graph
 
 
-def _finished(graph: Graph) -> Graph:
+def finished(graph: Graph) -> Graph:
     _simplify(graph)
     gather_layers(graph)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
@@ -202,7 +202,7 @@ def _overwritten(target: Tensor, source: Tensor) -> Tensor:
     return source.to(target.dtype).expand_as(target)
 
 
-def _differences(model: nn.Module, program: Program, example: Tensor) -> str:
+def differences(model: nn.Module, program: Program, example: Tensor) -> str:
     """Gradients are compared on both images: on one alone, torch's batch norm can get the model's wrong."""
     results = []
     for forward in (model, lambda images: program(images, [])[0]):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Graph
 
 from spillover.core.errors import raise_resource_error
-from spillover.graph.capture import _differences, _finished, _trace, capture, quiet
+from spillover.graph.capture import capture, differences, finished, quiet, trace
 from spillover.graph.nodes import copy_graph
 from spillover.graph.program import Program
 
@@ -34,9 +34,9 @@ class Recapture:
 
     def _afresh(self, model: nn.Module, example: Tensor) -> Graph | None:
         with quiet():
-            traced = _trace(model, example)
+            traced = trace(model, example)
         graph = _with_weights(traced, model)
-        if _differences(model, Program(graph), example):
+        if differences(model, Program(graph), example):
             return None
         self._traced = traced
         return graph
@@ -56,7 +56,7 @@ def _with_weights(traced: Graph, model: nn.Module) -> Graph:
         # Some constants are made by the forward pass itself, and belong to no module.
         with suppress(KeyError, AttributeError):
             node.meta["constant"] = attrgetter(node.meta["weight"])(model).detach()
-    return _finished(graph)
+    return finished(graph)
 
 
 def _tried(make: Callable[[], Graph | None]) -> Graph | None:

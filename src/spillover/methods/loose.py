@@ -4,16 +4,13 @@ import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 
 from spillover.core.errors import SpilloverError, first_line, raise_resource_error, require
 from spillover.core.files import require_exists
+from spillover.core.user_files import run_file
 
 # The built-in methods come first, so that a file can neither take their names nor change their order.
 from spillover.methods import catalog  # noqa: F401
-
-# A model's file gets the same name, so one file may hold both without claiming its methods twice.
-_PREFIX = "_spillover_factory_"
 
 
 def import_methods(files: str | Path | Sequence[str | Path]) -> None:
@@ -45,17 +42,14 @@ def import_methods(files: str | Path | Sequence[str | Path]) -> None:
 
 
 def _run(whole: Path, shown: Path) -> None:
-    module = sys.modules[_PREFIX + shown.stem] = ModuleType(_PREFIX + shown.stem)
-    module.__file__ = file = str(whole)
-    if str(whole.parent) not in sys.path:
-        sys.path.append(str(whole.parent))
     try:
-        # Cached bytecode would miss an edit that was made within the same second.
-        exec(compile(whole.read_bytes(), file, "exec"), vars(module))
+        run_file(shown)
     except (Exception, SystemExit) as error:
         raise_resource_error(error)
         lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file
+            frame.lineno
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename == str(whole)
         ]
         place = f", line {lines[-1]}," if lines else ""
         reason = error if isinstance(error, SpilloverError) else first_line(error)

@@ -1,9 +1,7 @@
 """A model that the user's own code builds: `package.module:factory` or `file.py:factory`."""
 
 import importlib
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ import torch
 from torch import nn
 
 from spillover.core.errors import require, unknown
+from spillover.core.user_files import run_file
 from spillover.models.foreign import Function
 from spillover.models.hubs import Loaded
 
@@ -20,13 +19,7 @@ def from_factory(spec: str) -> Loaded:
     source, _, name = spec.rpartition(":")
     if source.endswith(".py"):
         require(Path(source).is_file(), f"The model file {source} does not exist.")
-        found = importlib.util.spec_from_file_location(f"_spillover_factory_{Path(source).stem}", source)
-        assert found and found.loader
-        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-        # As when it is run as a script, the file can import its neighbours.
-        if (folder := str(Path(source).resolve().parent)) not in sys.path:
-            sys.path.append(folder)
-        found.loader.exec_module(module)
+        module = run_file(Path(source))
     else:
         module = importlib.import_module(source)
     if not hasattr(module, name):
