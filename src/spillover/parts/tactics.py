@@ -42,7 +42,7 @@ def tactics_for(setting: Setting) -> Tactics:
     if is_short:
         return Tactics(stride=2.5, view=0.35, seen=1.0 if is_small else 0.4)
     if setting.family == "CNNs":
-        return Tactics(momentum=momentum, stride=2.5, kept=0.5)
+        return Tactics(momentum=momentum, stride=2.5, view=0.6 if is_small and not is_long else 1.0, kept=0.5)
     if is_small:
         return Tactics(momentum=momentum, stride=2.0, view=1.0 if is_long else 0.35)
     return Tactics(momentum=momentum)
