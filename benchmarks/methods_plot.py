@@ -1,8 +1,10 @@
-"""Draw success against gradients per image, from the two tables of methods in docs/results.md."""
+"""Draw success against gradients per image, from the tables of methods in docs/results.md."""
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 
@@ -10,44 +12,67 @@ DOCS = Path(__file__).parents[1] / "docs"
 ROW = re.compile(
     r"^\| `(.+?)` \| \d+ \| ([\d.]+) \| (\d+) to (\d+) \|.*?\| (\d+) \| [\d.]+ \|$", re.MULTILINE
 )
-# Of the many methods that spend ten gradients, the best few and the base.
-SHOWN_AT_TEN = 4
+# Of the methods of about one cost, the best few and the base.
+SHOWN = 5
+OURS, TUNED, PLAIN = "#c2401b", "#1f6fb2", "#777777"
+
+
+class Row(NamedTuple):
+    spec: str
+    success: float
+    low: float
+    high: float
+    gradients: float
+
+    @property
+    def name(self) -> str:
+        return re.match(r"[\w-]+", self.spec)[0]
+
+
+def draw_baselines(axes: Axes, rows: list[Row]) -> None:
+    left = sorted(rows, key=lambda row: -row.success)
+    while left:
+        cost = min(row.gradients for row in left)
+        alike, left = (
+            [row for row in left if (row.gradients < 1.3 * cost) == near] for near in (True, False)
+        )
+        best = list({row.name: row for row in reversed(alike)}.values())
+        best.sort(key=lambda row: -row.success)
+        shown = [row for place, row in enumerate(best) if place < SHOWN or row.name == "mi"]
+        for place, row in enumerate(shown):
+            x, colour = (
+                cost * 1.09 ** (place - (len(shown) - 1) / 2),
+                TUNED if "brightness" in row.spec else PLAIN,
+            )
+            axes.plot([x, x], [row.low, row.high], color=colour, alpha=0.35, linewidth=2)
+            axes.plot(x, row.success, "o", color=colour, markersize=5)
+            how = {"textcoords": "offset points", "rotation": 90, "ha": "center", "va": "top", "fontsize": 8}
+            axes.annotate(row.name, (x, row.low), (0, -3), **how)
 
 
 def main() -> None:
-    text, figure = (DOCS / "results.md").read_text(), Figure(figsize=(10, 4.2), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True, width_ratios=(5, 2))
+    text, figure = (DOCS / "results.md").read_text(), Figure(figsize=(10, 4.4), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
     for axes, surrogate in zip(panels, ("ResNet-50", "ViT-B"), strict=True):
         section = text.partition(f"## Methods on {surrogate}")[2].partition("\n## ")[0]
-        rows = [(spec, *map(float, figures)) for spec, *figures in ROW.findall(section)]
-        at_ten = [row for row in rows if row[4] == 10]
-        shown = [row for row in rows if row[4] > 10 or row in at_ten[:SHOWN_AT_TEN] or row[0] == "mi"]
-        for row in shown:
-            spec, success, low, high, gradients = row
-            # Methods of about equal cost stand side by side.
-            alike = [other for other in shown if 0.8 < other[4] / gradients < 1.25]
-            x = alike[0][4] * 1.11 ** (alike.index(row) - (len(alike) - 1) / 2)
-            colour = "#c2401b" if spec.startswith("auto") else "#1f6fb2"
-            axes.plot([x, x], [low, high], color=colour, alpha=0.35, linewidth=2)
-            axes.plot(x, success, "o", color=colour)
-            axes.annotate(
-                re.sub(r"\(.*", "" if spec.startswith("auto") else "*", spec),
-                (x, low),
-                (0, -3),
-                textcoords="offset points",
-                rotation=90,
-                ha="center",
-                va="top",
-                fontsize=9,
-            )
-        axes.set(title=f"From {surrogate}", xscale="log", xlabel="Gradients per image", ylim=(15, 101))
-        axes.set_xticks(sorted({row[4] for row in shown} & {10, 50, 100, 200, 400}), minor=False)
+        rows = [Row(spec, *map(float, figures)) for spec, *figures in ROW.findall(section)]
+        ours = sorted((row for row in rows if row.name == "auto"), key=lambda row: row.gradients)
+        _, success, low, high, gradients = zip(*ours, strict=True)
+        axes.plot(gradients, success, "o-", color=OURS, label="auto", zorder=3)
+        axes.fill_between(gradients, low, high, color=OURS, alpha=0.12, linewidth=0)
+        draw_baselines(axes, [row for row in rows if row.name != "auto" and row.gradients > 1])
+        axes.set(title=f"From {surrogate}", xscale="log", xlabel="Gradients per image", ylim=(35, 101))
+        axes.set_xticks(sorted({row.gradients for row in rows} & {2, 3, 5, 10, 20, 50, 100, 200, 400}))
         axes.xaxis.set_major_formatter(ScalarFormatter())
         axes.minorticks_off()
         axes.grid(axis="y", alpha=0.3)
+    panels[0].plot([], "o", color=TUNED, label="given auto's loss, brightness and step")
+    panels[0].plot([], "o", color=PLAIN, label="as published")
+    panels[0].legend(loc="lower right", frameon=False, fontsize=9)
     panels[0].set_ylabel("Success on four victims, %")
     figure.supxlabel(
-        "Methods of about equal cost stand side by side. * With fewer samples than its default.", fontsize=9
+        "The best five of about each cost stand side by side. Most at 100 take fewer samples than their default.",
+        fontsize=9,
     )
     figure.savefig(DOCS / "methods.png", dpi=100)
 
