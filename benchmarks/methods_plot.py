@@ -61,7 +61,7 @@ def main() -> None:
         axes.plot(gradients, success, "o-", color=OURS, label="auto", zorder=3)
         axes.fill_between(gradients, low, high, color=OURS, alpha=0.12, linewidth=0)
         draw_baselines(axes, [row for row in rows if row.name != "auto" and row.gradients > 1])
-        axes.set(title=f"From {surrogate}", xscale="log", xlabel="Gradients per image", ylim=(35, 101))
+        axes.set(title=f"From {surrogate}", xscale="log", xlabel="Gradients per image", ylim=(22, 101))
         axes.set_xticks(sorted({row.gradients for row in rows} & {2, 3, 5, 10, 20, 50, 100, 200, 400}))
         axes.xaxis.set_major_formatter(ScalarFormatter())
         axes.minorticks_off()
@@ -71,7 +71,7 @@ def main() -> None:
     panels[0].legend(loc="lower right", frameon=False, fontsize=9)
     panels[0].set_ylabel("Success on four victims, %")
     figure.supxlabel(
-        "The best five of about each cost stand side by side. Most at 100 take fewer samples than their default.",
+        "The best five of each cost stand side by side. Most at 100 take fewer samples than by default.",
         fontsize=9,
     )
     figure.savefig(DOCS / "methods.png", dpi=100)
