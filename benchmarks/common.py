@@ -82,6 +82,17 @@ def measure(*command: object) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / 1e6
 
 
+def shares_of(fooled: torch.Tensor, correct: torch.Tensor) -> torch.Tensor:
+    """Each image's share of each victim's success, among the images that the victim gets right."""
+    return (fooled & correct) / correct.float().mean(1, keepdim=True)
+
+
+def paired_difference(own: torch.Tensor, other: torch.Tensor) -> str:
+    """In points, with a 95% interval over the images."""
+    change = 100 * (own - other)
+    return f"{change.mean():+.1f} ± {1.96 * change.std() / len(change) ** 0.5:.1f}"
+
+
 def row(*cells: object) -> None:
     print(
         "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |",

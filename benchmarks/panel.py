@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from common import VICTIMS, load_images, row
+from common import VICTIMS, load_images, paired_difference, row, shares_of
 
 import spillover
 from spillover.core.statistics import pooled_interval
@@ -31,15 +31,10 @@ class Panel:
         return spillover.craft(attack, loaded(surrogate), self.images, self.labels, **options)
 
     def show(self, name: str, adversarial: torch.Tensor, against: str | None = None) -> None:
-        fooled = self.correct & (self._answers(adversarial) != self.labels)
-        own = self.shares[name] = (fooled / self.correct.float().mean(1, keepdim=True)).mean(0)
+        own = self.shares[name] = shares_of(self._answers(adversarial) != self.labels, self.correct).mean(0)
         low, high = pooled_interval(own.numpy(), len(self.victims))
         cells = name, f"{100 * own.mean():.1f}", f"{100 * low:.0f} to {100 * high:.0f}"
-        row(*cells, *((self.difference(name, against), against) if against else ("", "")))
-
-    def difference(self, name: str, against: str) -> str:
-        change = 100 * (self.shares[name] - self.shares[against])
-        return f"{change.mean():+.1f} ± {1.96 * change.std() / len(change) ** 0.5:.1f}"
+        row(*cells, *((paired_difference(own, self.shares[against]), against) if against else ("", "")))
 
     def _answers(self, images: torch.Tensor) -> torch.Tensor:
         return torch.stack([victim(images) for victim in self.victims])

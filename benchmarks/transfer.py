@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import torch
-from common import VICTIMS, load_images, load_targets, row
+from common import VICTIMS, load_images, load_targets, paired_difference, row, shares_of
 from safetensors.torch import load_file, save_file
 
 import spillover
@@ -89,11 +89,10 @@ def main() -> None:
         made = crafted(options, spec, precision, images, labels, targets)
         for defense in options.defense:
             answers = predict(made["images"] / 255, defense)
-            fooled = correct[defense] & (answers == targets if options.targeted else answers != labels)
-            # Each image's share of the mean.
-            shares = fooled / correct[defense].float().mean(1, keepdim=True)
-            change = 100 * (shares.mean(0) - first.setdefault(defense, shares.mean(0)))
-            difference = f"{change.mean():+.1f} ± {1.96 * change.std() / len(images) ** 0.5:.1f}"
+            shares = shares_of(
+                answers == targets if options.targeted else answers != labels, correct[defense]
+            )
+            difference = paired_difference(shares.mean(0), first.setdefault(defense, shares.mean(0)))
             rates = (f"{100 * rate:.1f}" for rate in (*shares.mean(1), shares.mean()))
             cost = f"{made['gradients']:g}", made["seconds"].item()
             low, high = pooled_interval(shares.mean(0).numpy(), len(names))

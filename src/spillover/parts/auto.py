@@ -132,12 +132,12 @@ class Auto:
         )
 
     def _tactics(self, attack: Attack, model: Sighting) -> Tactics:
-        like = torch.empty(1, 3, model.image_side, model.image_side, device="meta")
-        family = "small images" if model.image_side <= SMALL_SIDE else general_kind(model)
-        tactics = tactics_for(Setting(family, attack.targeted, attack.budget.per_pixel(like), attack.steps))
         if isinstance(attack.loss, FeatureLoss):
             # It compares positions, which a view would move; and needs the features that the attack made.
             return Tactics(view=0)
+        like = torch.empty(1, 3, model.image_side, model.image_side, device="meta")
+        family = "small images" if model.image_side <= SMALL_SIDE else general_kind(model)
+        tactics = tactics_for(Setting(family, attack.targeted, attack.budget.per_pixel(like), attack.steps))
         can_decay = self.rereads and model.sites and model.sites.of(Kind.TRUNK)
         return tactics if can_decay else tactics._replace(seen=tactics.seen * tactics.kept, kept=1)
 
