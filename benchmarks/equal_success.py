@@ -26,7 +26,7 @@ from spillover.methods.description import describe
 def attacker(options: argparse.Namespace, name: str):
     """A function of images and labels."""
     if name in options.peer:
-        attack, size = peer_attack(options.surrogate, options.peer_form, name), options.peer_batch_size
+        attack, size = peer_attack(options.surrogate, options.peer_form, name, None), options.peer_batch_size
         return lambda *both: torch.cat(list(map(attack, *(each.split(size) for each in both))))
     how, models = CraftOptions(compile=options.compile), [loaded(options.surrogate)]
     crafter = Crafter(spillover.attack(name), models, (3, 224, 224), options.limit, DEVICE, how)
@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--surrogate", required=True, help="a timm name")
     parser.add_argument(
-        "--peer", nargs="+", default=["DIFGSM", "VMIFGSM", "Admix", "SSA", "BSR", "DeCoWA", "L2T"]
+        "--peer", nargs="+", default=["BSR", "BFA", "ILPD"], help="from a ViT, try ATT TGR VDC"
     )
     parser.add_argument("--peer-form", default="bf16+channels-last")
     parser.add_argument("--peer-batch-size", type=int, default=2)

@@ -24,17 +24,23 @@ class Panel:
         self.victims = [Predictor(loaded(name), shape, len(self.images), device) for name in victims]
         self.correct = self._answers(self.images) == self.labels
         self.shares: dict[str, torch.Tensor] = {}
-        row("Row", "Success", "Interval", "Difference", "From")
 
     def craft(self, attack: spillover.Attack | str, surrogate: str, **options: object) -> torch.Tensor:
         attack = spillover.attack(attack) if isinstance(attack, str) else attack
         return spillover.craft(attack, loaded(surrogate), self.images, self.labels, **options)
 
-    def show(self, name: str, adversarial: torch.Tensor, against: str | None = None) -> None:
+    def scored(self, name: str, adversarial: torch.Tensor) -> tuple[str, str]:
+        """Its success and interval."""
         own = self.shares[name] = shares_of(self._answers(adversarial) != self.labels, self.correct).mean(0)
         low, high = pooled_interval(own.numpy(), len(self.victims))
-        cells = name, f"{100 * own.mean():.1f}", f"{100 * low:.0f} to {100 * high:.0f}"
-        row(*cells, *((paired_difference(own, self.shares[against]), against) if against else ("", "")))
+        return f"{100 * own.mean():.1f}", f"{100 * low:.0f} to {100 * high:.0f}"
+
+    def show(self, name: str, adversarial: torch.Tensor, against: str | None = None) -> None:
+        if not self.shares:
+            row("Row", "Success", "Interval", "Difference", "From")
+        cells = self.scored(name, adversarial)
+        difference = paired_difference(self.shares[name], self.shares[against]) if against else ""
+        row(name, *cells, difference, against or "")
 
     def _answers(self, images: torch.Tensor) -> torch.Tensor:
         return torch.stack([victim(images) for victim in self.victims])

@@ -16,39 +16,51 @@ from torchvision import transforms
 
 Peer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 EAGER_FORMS = ("fp32", "fp32+channels-last", "bf16", "bf16+channels-last")
+HOOK_ATTENTION, HOOK_A_LAYER = ("TGR", "VDC", "ATT", "PNAPatchOut"), ("BFA", "ILPD", "FIA")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-class Tuned(torch.nn.Module):
-    """Only the model runs under autocast, so the attack's own arithmetic stays in fp32."""
+def tuned(model: torch.nn.Module, form: str) -> torch.nn.Module:
+    """Only the model runs under autocast, so the attack's own arithmetic stays in fp32.
 
-    def __init__(self, model: torch.nn.Module, form: str) -> None:
-        super().__init__()
-        self.in_bf16 = "bf16" in form
-        self.layout = torch.channels_last if "channels-last" in form else torch.contiguous_format
-        self.model = model.to(memory_format=self.layout)
+    It is changed in place, since the peer's hooks find layers by name.
+    """
+    layout, plain = torch.channels_last if "channels-last" in form else torch.contiguous_format, model.forward
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.in_bf16):
-            return self.model(images.contiguous(memory_format=self.layout)).float()
+    def forward(images: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16, enabled="bf16" in form):
+            return plain(images.contiguous(memory_format=layout)).float()
+
+    model.forward = torch.compile(forward, dynamic=False) if "compiled" in form else forward
+    return model.eval().requires_grad_(False).to(memory_format=layout)
 
 
 def normalisation(model: torch.nn.Module) -> transforms.Normalize:
     return transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
 
 
-def peer_attack(name: str, form: str = "fp32", method: str = "MIFGSM", steps: int = 10) -> Peer:
+def peer_attack(name: str, form: str = "fp32", method: str = "MIFGSM", steps: int | None = 10) -> Peer:
+    """With `steps` of None, it takes the method's own number."""
+    timm.layers.set_fused_attn(method not in HOOK_ATTENTION)
     return peer_on(timm.create_model(name, pretrained=True), DEVICE, steps, form, method)
 
 
 def peer_on(
-    model: torch.nn.Module, device: torch.device, steps: int = 10, form: str = "fp32", method: str = "MIFGSM"
+    model: torch.nn.Module,
+    device: torch.device,
+    steps: int | None = 10,
+    form: str = "fp32",
+    method: str = "MIFGSM",
 ) -> Peer:
     """It freezes the timm `model`, and moves it to the device."""
-    tuned = Tuned(model, form).eval().requires_grad_(False).to(device)
-    if "compiled" in form:
-        tuned.compile(dynamic=False)
-    attack = getattr(torchattack, method)(tuned, normalisation(model), device, eps=16 / 255, steps=steps)
+    settings = {"eps": 16 / 255} | ({"steps": steps} if steps else {})
+    if method in HOOK_ATTENTION:
+        settings["hook_cfg"] = model.pretrained_cfg["architecture"]
+    elif method in HOOK_A_LAYER:
+        settings["feature_layer_cfg"] = "layer2.3"
+    attack = getattr(torchattack, method)(
+        tuned(model, form).to(device), normalisation(model), device, **settings
+    )
     return lambda images, labels: attack(images.to(device), labels.to(device)).detach().cpu()
 
 

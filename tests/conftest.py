@@ -79,3 +79,8 @@ def class_folders(tmp_path_factory):
             root / "abcdefghij"[label] / f"{number}.png"
         )
     return root
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPILLOVER_CACHE", str(tmp_path / "cache"))

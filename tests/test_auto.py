@@ -1,11 +1,10 @@
-"""`auto`: its view, its choice of recipe, its budget, and the search for a recipe."""
+"""`auto`: its view, its choice of recipe, its tactics and its budget."""
 
 import json
 import math
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,28 +13,20 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import CPU, attacked, crafter_of, network_of
+from helpers import attacked, crafter_of, network_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import spillover
-from spillover import SpilloverError
-from spillover.core.budget import LInf
-from spillover.core.progress import Progress
-from spillover.core.streams import Streams
-from spillover.models.fitted import NearestMean
 from spillover.parts import auto
 from spillover.parts.ensembles import TakeTurns
 from spillover.parts.feature_mixing import DecayTwice
-from spillover.parts.losses import CrossEntropy
-from spillover.parts.path_rules import knobs
-from spillover.parts.reframing import Reframe
+from spillover.parts.reframing import Reframe, Resample
 from spillover.parts.transforms import NearClean
-from spillover.parts.tuning import Edits, Tuning
-from spillover.searching.moves import moves
-from spillover.searching.objective import Objective, prepared_judges
 
 IMAGES, LABELS = tiny.pictures(2), torch.arange(2)
+
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 @cache
@@ -46,11 +37,6 @@ def large_cnn():
 def adapted(spec, members=1, **options):
     attack = spillover.attack(spec, **options)
     return attack.refinements[0].adapt(attack, [large_cnn()] * members)[0]
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("SPILLOVER_CACHE", str(tmp_path / "cache"))
 
 
 @given(st.lists(st.floats(0, 0.999), min_size=5, max_size=5))
@@ -70,6 +56,33 @@ def test_the_view_is_its_literal_map(draws):
             assert seen[:, row, column].tolist() == pytest.approx([y + 1, x + 1], abs=1e-3)
         elif not (-0.6 < y < height - 0.4 and -0.6 < x < width - 0.4):
             assert not seen[:, row, column].any()
+
+
+def test_a_view_at_a_lower_resolution_is_the_image_resized():
+    still = np.zeros((2, 5))
+    resized = F.interpolate(IMAGES, 24, mode="bilinear")
+    torch.testing.assert_close(Resample(shrink=0, resolution=0.75).apply(IMAGES, still), resized)
+    copied = Resample(shrink=0, resolution=0.75, mode="nearest").apply(IMAGES, still)
+    assert torch.isin(copied, IMAGES).all() and not torch.isin(resized, IMAGES).all()
+
+
+@pytest.mark.parametrize(
+    ("spec", "models", "side"),
+    [
+        ("auto", [tiny.cnn], 24),
+        ("auto+admix(partners=1)", [tiny.cnn], 24),
+        ("auto+fda", [tiny.cnn], 32),
+        ("auto", [tiny.cnn, tiny.cnn], 32),
+        ("auto", [tiny.vit], 32),
+    ],
+)
+def test_a_recipe_shrinks_only_a_lone_surrogate_that_can_run_smaller(spec, models, side, tmp_path):
+    replace(auto.GENERAL["small images"], resolution=0.75).save(file := tmp_path / "recipe.json")
+    attack = spillover.attack(spec.replace("auto", f"auto(recipe='{file}', budget=2)"))
+    crafter = crafter_of(attack, [model() for model in models], 2)
+    assert {each.network.sites.input_side for each in crafter.surrogates} == {side}
+    change = attacked(crafter, IMAGES, LABELS).adversarial - IMAGES
+    assert (change != 0).float().mean() > 0.5
 
 
 def test_its_loss_and_update_are_their_literal_versions():
@@ -94,19 +107,20 @@ def test_another_loss_takes_the_place_of_its_own():
     assert adapted("auto", targeted=True).loss != adapted("auto").loss == spillover.attack("temper").loss
 
 
-def test_only_an_untargeted_attack_of_many_steps_rereads_the_clean_image():
-    def rereads(spec="auto", **options):
-        return any(isinstance(each.refinement, DecayTwice) for each in adapted(spec, **options).refinements)
+def test_only_a_long_untargeted_attack_on_a_small_budget_rereads_the_clean_image():
+    def rereads(spec="auto(budget=20)", **options):
+        refinements = adapted(spec, **{"eps": "4/255"} | options).refinements
+        return any(isinstance(each.refinement, DecayTwice) for each in refinements)
 
-    assert rereads() and rereads(norm="l2", eps=20)
-    assert not rereads(targeted=True)
-    assert not (rereads("auto(budget=3)") or rereads("auto(rereads=false)") or rereads("auto+fda"))
+    assert rereads() and rereads(norm="l2", eps=6)
+    assert not (rereads(targeted=True) or rereads(eps="8/255") or rereads("auto"))
+    assert not (rereads("auto(budget=20, rereads=false)") or rereads("auto(budget=20)+fda"))
 
 
 @pytest.mark.parametrize(("norm", "small", "large"), [("linf", "4/255", "8/255"), ("l2", 6, 12)])
-def test_a_short_attack_damps_only_a_large_perturbation_in_either_norm(norm, small, large):
+def test_a_short_attack_damps_a_large_perturbation_more_in_either_norm(norm, small, large):
     assert NearClean(0.4) in adapted("auto(budget=3)", norm=norm, eps=large).transforms
-    assert NearClean(0.4) not in adapted("auto(budget=3)", norm=norm, eps=small).transforms
+    assert NearClean(0.6) in adapted("auto(budget=3)", norm=norm, eps=small).transforms
 
 
 @given(st.booleans(), st.integers(1, 64), st.integers(1, 300))
@@ -151,16 +165,6 @@ def test_surrogates_take_turns():
     assert adapted("auto+ni", 2).steps == 5
 
 
-def test_a_backbone_validates_through_a_head_fitted_on_the_search_images(data):
-    recipe = spillover.tune("tiny:dimmer", "tiny:dimmer", data, images=2, evaluations=0, backbone="tiny:vit")
-    assert [each.name for each in recipe.validators] == ["tiny:dimmer", "tiny:vit with a fitted head"]
-    assert "--validator tiny:dimmer --backbone tiny:vit --images" in recipe.command
-
-    features, labels = torch.eye(6) + 3, torch.tensor([4, 4, 0, 1, 2, 2])
-    scores = NearestMean(features, labels, 7)(features)
-    assert torch.equal(scores.argmax(1), labels) and not scores[:, [3, 5, 6]].any()
-
-
 @pytest.mark.parametrize(("budget", "members", "spent"), [(1, 1, 1), (7, 1, 7), (10, 2, 10), (50, 1, 50)])
 def test_a_budget_is_spent_and_never_exceeded(budget, members, spent):
     models = [spillover.load_model(tiny.cnn())] * members
@@ -199,90 +203,26 @@ def untrained(name):
     return transformers.AutoModelForImageClassification.from_config(config)
 
 
-@pytest.mark.parametrize("tuning", auto.shipped(), ids=lambda tuning: tuning.surrogate.name)
-def test_a_shipped_recipe_has_its_command_and_serves_other_weights_of_its_architecture(tuning):
-    name = tuning.surrogate.name
+@pytest.mark.parametrize("name", sorted({tuning.surrogate.name for tuning in auto.shipped()}))
+def test_a_shipped_recipe_has_its_command_and_serves_other_weights_of_its_architecture(name):
     sighting = network_of(untrained(name), size=224).sighting
-    # The two ResNet-50s are one architecture, which the longer search serves.
-    serving = "resnet50.a1_in1k" if name == "hf:microsoft/resnet-50" else name
-    (expected,) = (each for each in auto.shipped() if each.surrogate.name == serving)
-    assert auto.recipe_for(sighting) == (expected, f"shipped for {serving}")
-    own = sighting._replace(weights_hash=tuning.surrogate.weights_hash)
-    assert auto.recipe_for(own) == (tuning, f"shipped for {name}")
-    assert tuning.command.startswith(f"spillover tune nips-search --surrogate {name} ")
-    assert set(tuning.edits.weights) <= {"*", *(site.name for site in sighting.sites.sites)}
+    for tuning in (each for each in auto.shipped() if each.surrogate.name == name):
+        setting = tuning.search.get("targeted", False), tuning.search["eps"], True
+        assert auto.recipe_for(sighting, *setting)[0].fingerprint == tuning.fingerprint
+        own = sighting._replace(weights_hash=tuning.surrogate.weights_hash)
+        assert auto.recipe_for(own, *setting) == (tuning, f"shipped for {name}")
+        assert tuning.command.startswith(f"spillover tune nips-search --surrogate {name} ")
+        assert set(tuning.edits.weights) <= {"*", *(site.name for site in sighting.sites.sites)}
 
 
-def test_the_searchs_slope_through_a_view_is_the_literal_one():
-    network, view = network_of(tiny.cnn().double()), Reframe(shrink=0.2, zoom=0.3)
-    space, judge = knobs(network.sites, ["skip_grad"], "ones"), tiny.other_cnn().double()
-    judges = prepared_judges([spillover.load_model(judge)], network, (3, 32, 32), 1, "fp32", 2)
-    data = (255 * IMAGES).round().byte(), LABELS, "ab"
-    weights = torch.tensor([0.3, 0.6], dtype=torch.float64)
-    slope = Objective(
-        network, space, judges, data, LInf(), "fp32", 0, replace(auto.GENERAL["other models"], view=view)
-    ).slope(weights, [0, 1])
+def test_the_goal_and_the_budget_choose_among_a_models_recipes():
+    model = network_of(untrained("resnet50"), size=224).sighting
 
-    def gradient_at(weights):
-        model, images = tiny.cnn().double(), (data[0].double() / 255).requires_grad_()
-        for block, weight in zip(model[4:6], weights.tolist(), strict=True):
-            block.branch.register_forward_hook(lambda _, __, out, w=weight: (1 - w) * out + w * out.detach())
-        seen = view.apply(images, Streams.for_images(images.detach(), 0, CPU).fractions(5))
-        return torch.autograd.grad(CrossEntropy()(model(seen), LABELS).sum(), images)[0]
+    def chosen(targeted, levels, may_shrink=True, side=224):
+        tuning = auto.recipe_for(model._replace(side=side), targeted, levels / 255, may_shrink)[0]
+        return tuning.search.get("targeted", False), round(255 * tuning.search["eps"])
 
-    def loss(weights):
-        soft, base = (
-            torch.tanh(2 * g / g.abs().mean((1, 2, 3), keepdim=True)) for g in (gradient_at(weights), start)
-        )
-        moved = data[0].double() / 255 + 16 / 255 * (start.sign() + soft - base)
-        return CrossEntropy()(judge(moved.clamp(0, 1)), LABELS).mean().item()
-
-    start = gradient_at(weights)
-    literal = [(loss(weights + 1e-6 * unit) - loss(weights - 1e-6 * unit)) / 2e-6 for unit in torch.eye(2)]
-    assert slope.tolist() == pytest.approx(literal, rel=0.1)
-
-
-def test_every_setting_of_a_recipe_has_a_move():
-    start = replace(auto.GENERAL["transformers"], edits=Edits(blocks=(0,), diversity=20, weights={"*": {}}))
-    rivals = [rival for move in moves(network_of(tiny.vit()).sites) for rival in move(start)]
-    for name in ("blocks", "diversity", "scale", "decay", "weights"):
-        assert any(getattr(rival.edits, name) != getattr(start.edits, name) for rival in rivals)
-    assert any(rival.view != start.view for rival in rivals) and any(
-        rival.step != start.step for rival in rivals
-    )
-
-
-def test_a_tuned_recipe_resumes_is_cached_and_is_then_used(data, command, tmp_path):
-    class Stop(Progress):
-        def start(self, task, total=None, done=0):
-            if task == "Racing the fitted path":
-                raise KeyboardInterrupt
-
-    options = {"images": 3, "evaluations": 12, "ignore_labels": True}
-    with pytest.raises(KeyboardInterrupt):
-        spillover.tune("tiny:vit", "tiny:cnn", data, **options, progress=Stop())
-    resumed = spillover.tune("tiny:vit", "tiny:cnn", data, **options)
-    job = (
-        "tune",
-        data,
-        "--surrogate",
-        "tiny:vit",
-        "--validator",
-        "tiny:cnn",
-        "--images",
-        3,
-        "--evaluations",
-        12,
-    )
-    assert command(*job, "--ignore-labels", "--out", tmp_path / "vit.json")[0] == 0
-    assert Tuning.load(tmp_path / "vit.json") == resumed
-
-    summary = spillover.run(data / "images", "tiny:vit", victim="tiny:cnn", out=tmp_path / "run")
-    assert "searched on this machine" in (tmp_path / "run/run.json").read_text()
-    assert summary["victims"][0]["role"] == "validator"
-    with pytest.raises(SpilloverError, match="another architecture"):
-        spillover.craft(spillover.attack(f"auto(recipe='{tmp_path}/vit.json')"), tiny.cnn(), IMAGES, LABELS)
-
-
-def test_a_recipe_of_the_first_format_opens():
-    assert Tuning.load(Path(__file__).parent / "formats/recipe-1.json").edits.weights
+    assert chosen(False, 2) == chosen(False, 5) == (False, 4)
+    assert chosen(False, 12) == chosen(False, 32) == (False, 16)
+    assert chosen(True, 4) == (True, 16)
+    assert (False, 16) not in (chosen(False, 16, may_shrink=False), chosen(False, 16, side=128))

@@ -12,6 +12,7 @@ from spillover.core.sites import Kind, Site
 from spillover.parts.path_rules import RULES, Weighted, knobs
 from spillover.parts.skip_paths import LinearRelu
 from spillover.parts.smooth_paths import BlurTokens, ClipTokens
+from spillover.parts.tuning import Edits, TunedEdits
 
 WEIGHT = 0.3
 IMAGES = tiny.pictures(2, size=13).double()
@@ -35,9 +36,11 @@ def check(layers, rule, expected, skip_kernel="ones"):
     width = layers(widen(IMAGES))[0].numel()
     head = tiny.seeded(nn.Linear)(width, 2).double()
     network = network_of(nn.Sequential(widen, layers, nn.Flatten(), head), 13)
-    _, ours = logits_and_gradient(
-        surrogate_of(network, even_path(network.sites, WEIGHT, [rule], skip_kernel)), IMAGES
-    )
+    if isinstance(rule, str):
+        edits = even_path(network.sites, WEIGHT, [rule], skip_kernel)
+    else:
+        edits = TunedEdits(Edits(weights={"*": rule}), "given")
+    _, ours = logits_and_gradient(surrogate_of(network, edits), IMAGES)
 
     for row, image in enumerate(IMAGES.split(1)):
         image = image.clone().requires_grad_()
@@ -114,6 +117,26 @@ def test_smooth_activation(activation, softness):
         return smooth if softness is None else (1 - WEIGHT) * true + WEIGHT * smooth
 
     check(lambda: [activation()], "smooth_activation", expected)
+
+
+@pytest.mark.parametrize(("activation", "softness"), [(nn.ReLU, None), (nn.GELU, 0.3)])
+@pytest.mark.parametrize(("shift", "lean"), [(0.4, -0.2), (-0.7, 0), (0, 0.9)])
+def test_a_shaped_gate(activation, softness, shift, lean):
+    def expected(layers, value, above, true):
+        width = WEIGHT * value.std(correction=0) + (softness or 0)
+        smooth = above * torch.sigmoid(value / width + 2 * shift + 2 * lean * above.sign())
+        return smooth if softness is None else (1 - WEIGHT) * true + WEIGHT * smooth
+
+    weights = {"smooth_activation": WEIGHT, "shift_gate": shift, "lean_gate": lean}
+    check(lambda: [activation()], weights, expected)
+
+
+@pytest.mark.parametrize(("stride", "share"), [(1, 0), (2, WEIGHT)])
+def test_only_a_strided_convolution_takes_its_blur(stride, share):
+    def expected(layers, value, above, true):
+        return (1 - share) * true + share * blurred(true)
+
+    check(lambda: [nn.Conv2d(6, 12, 1, stride)], {"blur_stride": WEIGHT, "skip_conv": 1e-12}, expected)
 
 
 def blurred(grid):

@@ -113,9 +113,9 @@ def test_every_job_refuses_the_results_of_other_code(data, class_folders, tmp_pa
 
 
 def test_a_tuned_recipe_ends_with_its_release(monkeypatch):
-    before = auto.cached_file("model")
+    before = auto.cached_folder()
     monkeypatch.setattr(auto, "version", lambda name: "99")
-    assert auto.cached_file("model") != before
+    assert auto.cached_folder() != before
 
 
 @pytest.mark.parametrize("weights", [None, "from a hub"])

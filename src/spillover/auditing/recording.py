@@ -9,7 +9,7 @@ from spillover.core.files import short_hash
 from spillover.core.options import AuditOptions
 from spillover.jobs.crafting import versions
 from spillover.methods.description import describe
-from spillover.parts.auto import cached_file
+from spillover.parts.auto import cached_folder
 from spillover.store.records import AuditSettings, RunRecord, VictimKey
 
 
@@ -80,5 +80,5 @@ def key_of(inputs: AuditInputs, checked: CheckedModel) -> VictimKey:
 
 def stamp_of(options: AuditOptions, request: AuditSettings) -> str:
     """While it is the same, a finished audit needs no new work. An upgrade or `tune` changes the attacks."""
-    tuned = sorted((file.name, file.read_bytes()) for file in cached_file("").parent.glob("*.json"))
+    tuned = sorted((file.name, file.read_bytes()) for file in cached_folder().glob("*.json"))
     return short_hash((request["eps"], options.access, options.queries, versions()["spillover"], tuned))

@@ -55,7 +55,8 @@ class Batch:
 class Sighting(NamedTuple):
     """What a part may know of a surrogate. `side` is that of its own input, after any resizing.
 
-    `sites` is None where the model cannot be captured.
+    `sites` is None where the model cannot be captured. `runs_at` says whether it has the same sites at some
+    share of its side.
     """
 
     name: str
@@ -64,6 +65,7 @@ class Sighting(NamedTuple):
     side: int
     image_side: int
     sites: SiteMap | None
+    runs_at: Callable[[float], bool]
 
 
 class Gradient(Protocol):
@@ -171,6 +173,14 @@ class Adaptive(Protocol):
 
     def adapt(self, attack: "Attack", models: Sequence[Sighting]) -> tuple["Attack", list[str]]:
         """The attack to run in this one's place, and notes on the choice."""
+
+
+@runtime_checkable
+class Scaled(Protocol):
+    """A refinement whose surrogate runs at this share of its side."""
+
+    @property
+    def resolution(self) -> float: ...
 
 
 class Ensemble(Protocol):

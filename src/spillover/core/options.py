@@ -235,6 +235,8 @@ class TuneOptions(BackboneOptions, ProgressOptions, DeviceOptions, DataOptions, 
     images: int = option(32, "Images that recipes race on.", int)
     evaluations: int = option(360, "Image evaluations for the backward path.", int)
     eps: float | str | None = option(None, "The budget to search at.", shown="8/255")
+    targeted: bool = option(False, "Search a recipe for targeted attacks.", bool)
+    resolution: float = option(1.0, "Run a CNN at this share of its side, which is faster.", float)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from spillover.core.options import CraftOptions
 from spillover.core.streams import Streams
 from spillover.core.tensors import to_levels
 from spillover.engine.draws import has_own_code, seeded_draws
-from spillover.engine.fitting import fit, lost_edits
+from spillover.engine.fitting import at_resolution, fit, lost_edits
 from spillover.engine.loop import Snapshot, attack_batch, passes_per_member
 from spillover.engine.memory import Batching, keep_freed_memory
 from spillover.engine.network import Network
@@ -85,7 +85,7 @@ def require_fit(
     networks = [network_of(each, shape, device) for each in classifiers]
     attack = adapted_to(attack, networks).attack
     with seeded(0):
-        fit(attack, networks)
+        fit(attack, at_resolution(attack, networks))
         passes_per_member(attack, len(networks), shape[0])
 
 
@@ -113,7 +113,8 @@ class Crafter:
             require_same_classes(classifier.name, profile.classes, self.classes)
         networks = [network_of(each, shape, device) for each in classifiers]
         self.attack, _, self.warnings = attack, *_ = adapted_to(attack, networks)
-        self._has_own_code = has_own_code(attack)
+        self._has_own_code, networks = has_own_code(attack), at_resolution(attack, networks)
+        profiles = [network.profile for network in networks]
         flops = sum(profile.flops for profile in profiles)
         self.batching = Batching(min(choose_batch_size(device, flops, options.batch_size), count))
         with seeded(0):

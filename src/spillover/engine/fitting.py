@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from spillover.core.attack import Attack, FeatureLoss
+from spillover.core.attack import Attack, FeatureLoss, Scaled
 from spillover.core.errors import CaptureError, SpilloverError, raise_resource_error, require
 from spillover.core.rules import Binding, OnMembers, Refinement
 from spillover.engine.network import Network
@@ -17,6 +17,16 @@ def bind(refinement: Refinement, network: Network) -> Binding:
         ) from error
     require(binding.rules, f"{type(refinement).__name__} would change nothing in {network.classifier.name}.")
     return binding
+
+
+def at_resolution(attack: Attack, networks: Sequence[Network]) -> list[Network]:
+    shares = {
+        member: each.refinement.resolution
+        for each in attack.refinements
+        if isinstance(each, OnMembers) and isinstance(each.refinement, Scaled)
+        for member in each.members
+    }
+    return [network.scaled(shares.get(member, 1)) or network for member, network in enumerate(networks)]
 
 
 def fit(attack: Attack, networks: Sequence[Network]) -> list[list[Binding]]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ from spillover.engine.member import Carried, Cues, Member
 Copy = tuple[int, ...]
 _UNTRANSFORMED: Copy = ()
 _READS_CLEAN = (Role.READS_CLEAN_VIEW, Role.READS_CLEAN_AND_POOL)
+# Each member's values on the pool's images, at its last batch size.
+_POOLS: WeakKeyDictionary[Member, tuple[Tensor, int, Carried]] = WeakKeyDictionary()
 
 
 class _Request(NamedTuple):
@@ -168,7 +171,7 @@ class _Passes:
         elif readers:
             self.clean = [None] * len(rules)
         if Role.READS_CLEAN_AND_POOL in self.roles:
-            self.pool = self._record_pool()
+            self.pool = self._recorded_pool()
 
     def logits(self, copy: Copy, dials: Dials, images: Tensor) -> Tensor:
         self.gradients += 1
@@ -197,8 +200,15 @@ class _Passes:
         self.member(images.detach().requires_grad_(), streams, values)
         return [None if value is None else value.detach() for value in values]
 
-    def _record_pool(self) -> Carried:
+    def _recorded_pool(self) -> Carried:
         images, size = self.owner.batch.pool().images, len(self.owner.batch.clean)
+        of, at_size, values = _POOLS.get(self.member, (None, 0, []))
+        if of is not images or at_size != size:
+            values = self._record_pool(images, size)
+            _POOLS[self.member] = images, size, values
+        return values
+
+    def _record_pool(self, images: Tensor, size: int) -> Carried:
         # In batches of the usual size, filled up by wrapping around.
         batches = (
             images[(torch.arange(size) + start) % len(images)] for start in range(0, len(images), size)

@@ -34,6 +34,10 @@ class _LiveNetwork(Network):
         super().__init__(model, shape, device)
         self._capture = capture
 
+    def scaled(self, share: float) -> Network | None:
+        """The model under attack is the one being trained, so it keeps its size."""
+        return self if share == 1 else None
+
     @cached_property
     def _captured(self) -> Graph | str:
         model = self.classifier

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -19,7 +20,7 @@ from spillover.graph.cuda import Forward
 from spillover.graph.rewrite import rewrite
 from spillover.graph.sites import find_sites
 from spillover.models.cache_key import cache_key
-from spillover.models.classifier import Classifier
+from spillover.models.classifier import CannotRunError, Classifier
 from spillover.models.outputs import to_scores
 from spillover.store.records import ModelEntry
 
@@ -34,6 +35,7 @@ class Network:
         self._framing = Framing.of_shape(shape)
         self.photos = bundled_photos(self._framing, 2).to(device, self.dtype)
         self._pool: Pool | None = None
+        self._scaled: dict[float, Network | None] = {}
 
     @torch.no_grad()
     def pool(self) -> Pool:
@@ -91,9 +93,21 @@ class Network:
         sites = None if self.capture_fault else self.sites
         side = min(self.classifier.size or self._framing.size)
         model = self.description
-        return Sighting(
-            model["name"], model["weights_hash"], str(model["identity"]), side, min(self._framing.size), sites
-        )
+        names = model["name"], model["weights_hash"], str(model["identity"])
+        return Sighting(*names, side, min(self._framing.size), sites, lambda share: bool(self.scaled(share)))
+
+    def scaled(self, share: float) -> "Network | None":
+        """The same weights at this share of their input's side, if they run there with the same sites."""
+        if share == 1:
+            return self
+        if share not in self._scaled:
+            size = [round(share * side) for side in self.classifier.size or self._framing.size]
+            self._scaled[share] = None
+            with suppress(CannotRunError, CaptureError):
+                smaller = Network(self.classifier.variant(size=size), self._framing.shape, self.device)
+                if smaller.sites.fingerprint() == self.sites.fingerprint():
+                    self._scaled[share] = smaller
+        return self._scaled[share]
 
     def with_rules(self, rules: Sequence[tuple[Site, Rule]]) -> Graph:
         return rewrite(self.graph, self._found[1] if rules else {}, rules)

@@ -1,21 +1,26 @@
 """A searched backward path: a path file as a refinement."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from spillover.core.errors import require, some, unknown
 from spillover.core.rules import Binding
 from spillover.core.sites import SiteMap
-from spillover.parts.path_rules import RULES, Weighted, knobs
+from spillover.parts.path_rules import RULES, SIGNED_RULES, Weighted, knobs
 from spillover.parts.skip_paths import SKIP_KERNELS
 from spillover.store.searches import PathFile
 
 
-def check_weights(weights: dict[str, dict[str, float]]) -> None:
+def check_weights(weights: dict[str, dict[str, float]], known: Sequence[str] = RULES) -> None:
     for site, rules in weights.items():
         for rule, weight in rules.items():
-            if rule not in RULES:
-                raise unknown("rule", rule, RULES)
-            require(0 <= weight <= 1, f"The weight of {rule} at {site} must lie in [0, 1]; got {weight}.")
+            if rule not in known:
+                raise unknown("rule", rule, known)
+            least = -1 if rule in SIGNED_RULES else 0
+            require(
+                least <= weight <= 1,
+                f"The weight of {rule} at {site} must lie in [{least}, 1]; got {weight}.",
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

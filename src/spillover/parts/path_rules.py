@@ -5,15 +5,24 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from spillover.core.rules import BackwardRule, Flow, Pass, Rule, TwinRule
 from spillover.core.shortcuts import Shortcuts, shortcuts_of
 from spillover.core.sites import Kind, Site, SiteMap
+from spillover.core.tensors import beside
 from spillover.parts.depth import RELUS
 from spillover.parts.skip_paths import LinearRelu, SkipConv, SkipGrad
-from spillover.parts.smooth_paths import BlurGradient, BlurTokens, ClipTokens, SmoothActivation, SoftPool
+from spillover.parts.smooth_paths import (
+    BlurGradient,
+    BlurTokens,
+    ClipTokens,
+    ShapeGate,
+    SmoothActivation,
+    SoftPool,
+)
 from spillover.parts.transformer_rules import DetachAttention
 
 Edit = Callable[[Flow, Tensor], Tensor]
@@ -30,6 +39,9 @@ RULES = (
     "blur_tokens",
     "clip_tokens",
 )
+# A recipe may use these too. The last two join `smooth_activation`, and lie in [-1, 1].
+SIGNED_RULES = ("shift_gate", "lean_gate")
+RECIPE_RULES = (*RULES, "blur_stride", *SIGNED_RULES)
 SPACES = {"paper": ("skip_grad", "linear_relu", "skip_conv"), "full": RULES}
 
 
@@ -39,7 +51,7 @@ def _edits(site: Site, skip_kernel: str) -> dict[str, Edit | None]:
             return {"skip_grad": SkipGrad()}
         case Kind.ACTIVATION:
             return {
-                "smooth_activation": SmoothActivation(site.operator),
+                **dict.fromkeys(("smooth_activation", *SIGNED_RULES), SmoothActivation(site.operator)),
                 "linear_relu": LinearRelu() if site.operator in RELUS else None,
             }
         case Kind.CONV if site.window:
@@ -49,6 +61,7 @@ def _edits(site: Site, skip_kernel: str) -> dict[str, Edit | None]:
             return {
                 "skip_conv": SkipConv.at(site, skip_kernel) if has_skip else None,
                 "blur_conv": BlurGradient() if is_spatial else None,
+                "blur_stride": BlurGradient() if site.window.stride != (1, 1) else None,
             }
         case Kind.MAX_POOL if site.window:
             return {"soft_pool": SoftPool(site.window)}
@@ -64,7 +77,7 @@ class Weighted:
     """An edit as a backward rule. The weight travels as state, so changing it compiles nothing."""
 
     edit: Edit
-    weight: float = 0.0
+    weight: float | tuple[float, ...] = 0.0
 
     @property
     def shortcuts(self) -> Shortcuts:
@@ -73,9 +86,8 @@ class Weighted:
         return shortcuts_of(self.edit)
 
     def state(self, site: Site, carried: Tensor | None, this: Pass) -> Tensor:
-        return torch.full(
-            (), self.weight, dtype=torch.promote_types(this.dtype, torch.float32), device=this.streams.device
-        )
+        dtype = torch.promote_types(this.dtype, torch.float32)
+        return beside(torch.empty(0, dtype=dtype, device=this.streams.device), np.array(self.weight, float))
 
     def backward(self, flow: Flow, weight: Tensor) -> Tensor:
         return self.edit(flow, weight)
@@ -115,6 +127,27 @@ def knobs(sites: SiteMap, rules: Collection[str], skip_kernel: str) -> list[Knob
         for rule, edit in _edits(site, skip_kernel).items()
         if edit and rule in rules
     ]
+
+
+class Joined(NamedTuple):
+    """An edit, and where in a list of knobs its weight is, or its weights are."""
+
+    site: Site
+    edit: Edit
+    places: int | list[int]
+
+
+def joined(space: Sequence[Knob]) -> list[Joined]:
+    """The knobs of one gate make one edit. Either all three are there, or only the first."""
+    found: list[Joined] = []
+    for place, (site, rule, edit) in enumerate(space):
+        if rule not in SIGNED_RULES:
+            found.append(Joined(site, edit, place))
+        elif rule == SIGNED_RULES[-1]:
+            found[-1] = Joined(
+                site, ShapeGate(SmoothActivation(site.operator)), [place - 2, place - 1, place]
+            )
+    return found
 
 
 def by_site(space: Sequence[Knob], values: Sequence[float]) -> dict[str, dict[str, float]]:

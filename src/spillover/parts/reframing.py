@@ -31,11 +31,18 @@ class Reframe(ViewRecord):
 
     def apply(self, images: Tensor, draws: np.ndarray) -> Tensor:
         """Each image's draws, in [0, 1), decide its two scales, its two offsets and its angle."""
+        return self._sampled(images, draws, 1.0, "bilinear")
+
+    def _sampled(self, images: Tensor, draws: np.ndarray, resolution: float, mode: str) -> Tensor:
         size = np.array(images.shape[2:])
         scales = 1 - self.shrink + draws[:, :2] * (self.shrink + self.zoom)
         centres = (size - 1) / 2 + (draws[:, 2:4] - 0.5) * (1 - scales) * size
         turns = np.radians(self.angle * (2 * draws[:, 4:] - 1))
-        down, across = (np.arange(size[axis]) - centres[:, [axis]] for axis in (0, 1))
+        counts = [round(resolution * side) for side in images.shape[2:]]
+        down, across = (
+            (np.arange(count) + 0.5) * size[axis] / count - 0.5 - centres[:, [axis]]
+            for axis, count in enumerate(counts)
+        )
 
         def source(axis: int, of_down: np.ndarray, of_across: np.ndarray) -> Tensor:
             rows = of_down * down / scales[:, [axis]] + (size[axis] - 1) / 2
@@ -44,7 +51,18 @@ class Reframe(ViewRecord):
 
         rows, columns = source(0, np.cos(turns), np.sin(turns)), source(1, -np.sin(turns), np.cos(turns))
         inside = (rows > -0.5) & (rows < size[0] - 0.5) & (columns > -0.5) & (columns < size[1] - 0.5)
-        return torch.where(inside[:, None], sample(images, rows, columns, "bilinear"), 0)
+        return torch.where(inside[:, None], sample(images, rows, columns, mode), 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resample(Reframe):
+    """`Reframe`, onto `resolution` times as many rows and columns. The mode `nearest` blurs nothing."""
+
+    resolution: float = 1.0
+    mode: str = "bilinear"
+
+    def apply(self, images: Tensor, draws: np.ndarray) -> Tensor:
+        return self._sampled(images, draws, self.resolution, self.mode)
 
 
 STILL = Reframe(shrink=0.0)

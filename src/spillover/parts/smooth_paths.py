@@ -26,6 +26,10 @@ def _deviation(values: Tensor) -> Tensor:
     return (image_norm(values) ** 2 / count - mean**2).clamp(min=0).sqrt()
 
 
+def _widened(values: Tensor) -> Tensor:
+    return values.float() if is_compiling_coarsely(values) else values
+
+
 @dataclass(frozen=True)
 class SmoothActivation:
     """Replace the derivative by `sigmoid(z / (weight * std(z)))`, with the deviation taken per image.
@@ -41,14 +45,38 @@ class SmoothActivation:
         return Shortcuts(replaces_gradient=self.operator == "relu", keeps_to_tokens=math.inf)
 
     def __call__(self, flow: Flow, weight: Tensor) -> Tensor:
-        width = weight * _deviation(sampled(flow.input)) + _WIDTHS.get(self.operator, 1e-10)
-        steepness = computed_once(width.reciprocal())
-        if is_compiling_coarsely(flow.input):
-            gate = rational_sigmoid(flow.input.float() * steepness)
-        else:
-            gate = (flow.input * steepness).sigmoid_()
+        return self.gated(flow, weight, _widened(flow.input) * self.steepness(flow.input, weight))
+
+    def steepness(self, values: Tensor, weight: Tensor) -> Tensor:
+        width = weight * _deviation(sampled(values)) + _WIDTHS.get(self.operator, 1e-10)
+        return computed_once(width.reciprocal())
+
+    def gated(self, flow: Flow, weight: Tensor, odds: Tensor) -> Tensor:
+        gate = rational_sigmoid(odds) if is_compiling_coarsely(flow.input) else odds.sigmoid_()
         smooth = (flow.output_gradient * gate).to(flow.input.dtype)
         return smooth if self.operator == "relu" else blend(flow.input_gradient, smooth, weight)
+
+
+@dataclass(frozen=True)
+class ShapeGate:
+    """`SmoothActivation`, with twice `shift + lean * sign(gradient)` added inside its sigmoid.
+
+    A finite step can switch on a unit that is off, but cannot lower it. So with a `lean` above 0, the gate
+    opens further for the units that the attack wants to raise.
+    """
+
+    smooth: SmoothActivation
+
+    @property
+    def shortcuts(self) -> Shortcuts:
+        return self.smooth.shortcuts
+
+    def __call__(self, flow: Flow, weights: Tensor) -> Tensor:
+        weight, shift, lean = weights
+        odds = torch.addcmul(2 * shift, _widened(flow.input), self.smooth.steepness(flow.input, weight))
+        # Copying the sign bit takes a sixth of the time of `sign`.
+        signs = torch.copysign(odds.new_ones(()), flow.output_gradient.detach())
+        return self.smooth.gated(flow, weight, odds.addcmul_(signs, 2 * lean))
 
 
 def _blur(grid: Tensor, weight: Tensor) -> Tensor:

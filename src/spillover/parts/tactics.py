@@ -17,7 +17,7 @@ class Setting(NamedTuple):
 
 
 class Tactics(NamedTuple):
-    """`stride` and `view` scale the recipe's step and view.
+    """`stride` and `view` scale the recipe's step and view. A sharp view copies the nearest pixels.
 
     The surrogate sees the share `seen` of the perturbation, and keeps the share `kept` of what that does
     to its features. An attack that has fooled it then still finds the gradient of the true class.
@@ -30,19 +30,25 @@ class Tactics(NamedTuple):
     view: float = 1.0
     seen: float = 1.0
     kept: float = 1.0
+    is_sharp: bool = False
 
 
 def tactics_for(setting: Setting) -> Tactics:
     if setting.family not in ("CNNs", "transformers"):
         return Tactics()
     is_short, is_long = setting.steps <= _FEW_STEPS, setting.steps >= _MANY_STEPS
+    is_cnn = setting.family == "CNNs"
     if setting.targeted:
-        return Tactics(temperature=1.2, brightness=0.5, momentum=0.8 if is_long else 1.0, stride=1.4)
+        brightness = 1.0 if is_cnn else 0.5
+        return Tactics(temperature=1.2, brightness=brightness, momentum=0.8 if is_long else 1.0, stride=1.4)
     is_small, momentum = setting.per_pixel < _LARGE_BUDGET, 0.9 if is_long else 1.0
+    if is_cnn and is_small:
+        near = Tactics(temperature=1.3, brightness=1.0, momentum=0.9, stride=2.5, is_sharp=True)
+        return near._replace(kept=0.5) if is_long else near._replace(view=0.45, seen=0.6)
     if is_short:
         return Tactics(stride=2.5, view=0.35, seen=1.0 if is_small else 0.4)
-    if setting.family == "CNNs":
-        return Tactics(momentum=momentum, stride=2.5, view=0.6 if is_small and not is_long else 1.0, kept=0.5)
+    if is_cnn:
+        return Tactics(brightness=1.0, momentum=momentum, stride=2.5, seen=0.45)
     if is_small:
         return Tactics(momentum=momentum, stride=2.0, view=1.0 if is_long else 0.35)
     return Tactics(momentum=momentum)

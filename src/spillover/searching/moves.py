@@ -10,11 +10,13 @@ from spillover.parts.fpr import published_settings
 from spillover.parts.path_rules import knobs
 from spillover.parts.tuning import EVERY_SITE, Tuning
 
-# The paper's two other rules cost time in every attack, and add nothing beside these.
+# The rest cost time in every attack, and add nothing beside these.
 RULES = (
     "smooth_activation",
     "skip_grad",
-    "blur_conv",
+    "shift_gate",
+    "lean_gate",
+    "blur_stride",
     "soft_pool",
     "skip_attention",
     "blur_tokens",

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from spillover.core.budget import LInf
-from spillover.core.errors import BrokenGradientError
+from spillover.core.errors import BrokenGradientError, require
 from spillover.core.goal import Goal
 from spillover.core.options import CraftOptions
-from spillover.core.rules import Pass
-from spillover.core.sites import DERIVED
+from spillover.core.rules import Rule
+from spillover.core.sites import DERIVED, Site
 from spillover.core.streams import Streams
 from spillover.core.tensors import divide, image_mean
 from spillover.engine.network import Network
@@ -25,14 +26,21 @@ from spillover.graph.program import Program
 from spillover.models.classifier import Classifier
 from spillover.parts.losses import CrossEntropy
 from spillover.parts.path_rules import Knob, Weighted
-from spillover.parts.reframing import STILL
-from spillover.parts.tuning import Tuning
 
 
 class SearchImages(NamedTuple):
     levels: Tensor
     labels: Tensor
     names: Sequence[str]
+
+    def goal(self, targeted: bool, seed: int) -> Goal:
+        """A target is another of these images' classes, since a fitted head knows no others."""
+        if not targeted:
+            return Goal(self.labels)
+        classes, places = self.labels.unique(return_inverse=True)
+        require(len(classes) > 1, "A targeted search needs images of two classes or more.")
+        offsets = np.random.default_rng(seed).integers(1, len(classes), len(places))
+        return Goal(classes[(places + torch.from_numpy(offsets)) % len(classes)], True)
 
 
 class Tally(NamedTuple):
@@ -78,11 +86,16 @@ def prepared_judges(
     ]
 
 
-class Objective:
-    """The search images, as 8-bit levels, with the surrogate and validators that score paths on them.
+def differentiable(
+    network: Network, rules: Sequence[tuple[Site, Rule]], precision: str
+) -> tuple[Program, torch.dtype]:
+    """A form whose backward pass has a derivative, which fused attention lacks. No weight is folded."""
+    how = lowering(Plan(precision, captured=True), network.graph, network.device, network.dtype)
+    return Program(lower(network.with_rules(rules), replace(how, fused_attention=False))), how.dtype
 
-    The forward edits of the recipe `beside` are on in every pass, and `slope` looks through its view.
-    """
+
+class Objective:
+    """The search images, as 8-bit levels, with the surrogate and validators that score paths on them."""
 
     def __init__(
         self,
@@ -93,20 +106,13 @@ class Objective:
         budget: LInf,
         precision: str,
         memory: float,
-        beside: Tuning | None = None,
     ) -> None:
         self.network, self.validators, self.budget = network, validators, budget
         self.levels, self.labels, self.names = data
-        how = lowering(Plan(precision, captured=True), network.graph, network.device, network.dtype)
-        # Fused attention has no second derivative.
-        how = replace(how, fused_attention=False)
-        forward_rules = beside.edits.forward_rules(network.sites) if beside else []
-        self._forward_rules, self._view = forward_rules, beside.view if beside else STILL
-        rules = [*forward_rules, *((knob.site, Weighted(knob.edit)) for knob in knobs)]
-        self._program = Program(lower(network.with_rules(rules), how))
-        self._dtype, self._count = how.dtype, len(knobs)
+        rules = [(knob.site, Weighted(knob.edit)) for knob in knobs]
+        self._program, self._dtype = differentiable(network, rules, precision)
         values = sum(math.prod(site.shape) for site in network.sites.sites if site.kind not in DERIVED)
-        self._room = int(memory / (values * how.dtype.itemsize))
+        self._room = int(memory / (values * self._dtype.itemsize))
         self._kept: dict[tuple[int, ...], _Forward] = {}
 
     def tally(self, weights: Tensor, rows: Sequence[int], keep: bool = False) -> Tally:
@@ -127,37 +133,22 @@ class Objective:
         wanted = set(map(tuple, batches))
         self._kept = {rows: forward for rows, forward in self._kept.items() if rows in wanted}
 
-    def slope(self, weights: Tensor, rows: Sequence[int], seed: int = 0) -> Tensor:
+    def slope(self, weights: Tensor, rows: Sequence[int]) -> Tensor:
         """The derivative of the validators' one-step loss with respect to every weight."""
-        clean = self._images(rows).requires_grad_()
-        draws = Streams.for_images(clean.detach(), seed, clean.device).fractions(5)
-
-        def seen(images: Tensor) -> Tensor:
-            return images if self._view == STILL else self._view.apply(images, draws)
-
-        view = seen(clean)
-        forward = self._run_forward(view, rows, weights.detach().clone().requires_grad_(), seed)
-        (at_view,) = torch.autograd.grad(forward.loss, forward.images, create_graph=True)
-        gradient = torch.autograd.grad(view, clean, at_view.detach())[0].requires_grad_()
+        forward = self._run_forward(self._images(rows), rows, weights.detach().clone().requires_grad_())
+        (gradient,) = torch.autograd.grad(forward.loss, forward.images, create_graph=True)
         # The step is the true sign; only its derivative comes from a soft one.
         soft = (2 * divide(gradient, image_mean(gradient.abs()))).tanh()
-        losses, _ = self._validate(clean.detach(), soft + (gradient.sign() - soft).detach(), rows)
-        # Resampling has no second derivative; but it is linear, so the transpose of its transpose is itself.
-        wish = seen(torch.autograd.grad(losses.mean(), gradient)[0])
-        return torch.autograd.grad(at_view, forward.weights, wish, materialize_grads=True)[0].cpu()
+        losses, _ = self._validate(forward.images.detach(), soft + (gradient.sign() - soft).detach(), rows)
+        return torch.autograd.grad(losses.mean(), forward.weights, materialize_grads=True)[0].cpu()
 
     def _images(self, rows: Sequence[int]) -> Tensor:
         return self.levels[list(rows)].to(self.network.device, self.network.dtype) / 255
 
-    def _run_forward(self, images: Tensor, rows: Sequence[int], weights: Tensor, seed: int = 0) -> _Forward:
-        network, images = self.network, images.detach()
-        this, weights = (
-            Pass(Streams.for_images(images, seed, network.device), self._dtype),
-            weights.to(network.device),
-        )
-        states = [rule.state(site, None, this) for site, rule in self._forward_rules]
-        states += [weights[index] for index in range(self._count)]
-        logits, _ = network.logits(self._program, images.requires_grad_(), self._dtype, states)
+    def _run_forward(self, images: Tensor, rows: Sequence[int], weights: Tensor) -> _Forward:
+        images, weights = images.detach().requires_grad_(), weights.to(self.network.device)
+        states = [weights[index] for index in range(len(weights))]
+        logits, _ = self.network.logits(self._program, images, self._dtype, states)
         return _Forward(images, CrossEntropy()(logits, self._labels(rows)).sum(), weights)
 
     def _labels(self, rows: Sequence[int]) -> Tensor:

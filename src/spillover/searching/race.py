@@ -6,18 +6,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from spillover.core.goal import Goal
+from spillover.core.attack import Attack
 from spillover.core.options import CraftOptions
 from spillover.engine.crafter import Crafter
 from spillover.methods.compose import attack
 from spillover.parts.auto import Auto
-from spillover.parts.losses import Margin
+from spillover.parts.losses import lead_of
 from spillover.parts.tuning import Tuning
 from spillover.searching.driver import Checkpoint
 from spillover.searching.inputs import SearchInputs
 
-# A margin counts for less the further it is from the boundary, on this scale of logits.
 _MARGIN_SCALE = 6.0
+
+
+def squashed(margins: Tensor) -> Tensor:
+    """A margin counts for less the further it is from the boundary."""
+    return (margins / _MARGIN_SCALE).tanh()
 
 
 class Race:
@@ -29,22 +33,29 @@ class Race:
             checkpoint,
             checkpoint.state or {"margins": {}, "path": {}},
         )
-        self.eps, self.seed = checkpoint.request["search"]["eps"], checkpoint.request["search"]["seed"]
+        settings = checkpoint.request["search"]
+        self.eps, self.seed, self.targeted = settings["eps"], settings["seed"], settings["targeted"]
+        self.goal = inputs.images.goal(self.targeted, self.seed)
         self.validators = [inputs.job.predictor(each, inputs.shape) for each in inputs.validators]
 
+    def attack(self, tuning: Tuning) -> Attack:
+        return replace(
+            attack("auto", eps=self.eps, targeted=self.targeted), refinements=(Auto(tuning=tuning),)
+        )
+
     def margins(self, tuning: Tuning, rows: Sequence[int]) -> Tensor:
-        """(validator, image): how far the best wrong class leads after the attack."""
-        key, (job, surrogate, _, (levels, labels, names)) = (
+        """(validator, image): how far past the boundary the attack got."""
+        key, (job, surrogate, _, (levels, _, names)) = (
             repr((tuning.step, tuning.view, tuning.edits, rows)),
             self.inputs,
         )
         if key not in self.state["margins"]:
-            built = replace(attack("auto", eps=self.eps), refinements=(Auto(tuning=tuning),))
+            built, goal = self.attack(tuning), self.goal[rows]
             options = CraftOptions(seed=self.seed, compile=False)
             crafter = Crafter(built, [surrogate], self.inputs.shape, len(levels), job.device, options)
-            made = crafter(levels[rows] / 255, Goal(labels[rows]), [names[row] for row in rows]).adversarial
+            made = crafter(levels[rows] / 255, goal, [names[row] for row in rows]).adversarial
             self.state["margins"][key] = [
-                Margin()(each.outputs(made), labels[rows]).tolist() for each in self.validators
+                lead_of(each.outputs(made), goal).tolist() for each in self.validators
             ]
             self.checkpoint.save(self.state)
         return torch.tensor(self.state["margins"][key])
@@ -55,7 +66,7 @@ class Race:
         """It must lead after every block of images, and in the end by this many standard errors."""
         leads = torch.empty(0)
         for rows in blocks:
-            old, new = ((self.margins(each, rows) / _MARGIN_SCALE).tanh().mean(0) for each in (leader, rival))
+            old, new = (squashed(self.margins(each, rows)).mean(0) for each in (leader, rival))
             leads = torch.cat([leads, new - old])
             if leads.mean() <= 0:
                 return False

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from spillover.core.budget import LInf
-from spillover.core.errors import Problems, require_in
+from spillover.core.errors import Problems, require, require_in
 from spillover.core.files import short_hash
 from spillover.core.keywords import with_keywords
 from spillover.core.options import Data, ModelLike, Models, TuneOptions
@@ -24,14 +23,14 @@ from spillover.models.loaders import as_list
 from spillover.parts.auto import GENERAL, cached_file, general_kind
 from spillover.parts.path_rules import by_site, knobs
 from spillover.parts.tuning import Tuning
-from spillover.searching.driver import Checkpoint, Task
-from spillover.searching.gradient import GradientSearch
+from spillover.searching.driver import Checkpoint
+from spillover.searching.gradient import Ascent
 from spillover.searching.inputs import SearchInputs, check_file, found_once, provenance, search_inputs
 from spillover.searching.moves import RULES, moves
-from spillover.searching.objective import Objective, prepared_judges, search_precision
 from spillover.searching.race import Race
+from spillover.searching.whole_attacks import WholeAttacks
 
-_BLOCK, _BATCH = 8, 6
+_BLOCK, _BATCH = 8, 4
 # At 16/255 good recipes all fool the validators, and could not be told apart.
 _EPS = "8/255"
 
@@ -61,6 +60,7 @@ def tune(
     require_in("The number of images to race on", options.images, "[2, 256]")
     require_in("The number of evaluations", options.evaluations, "[0, 1000000]")
     require_in("A search's seed", options.seed, "[0, inf)")
+    require_in("The resolution", options.resolution, "[0.25, 1]")
     options, problems = replace(options, eps=_EPS) if options.eps is None else options, Problems()
     eps = budget_of("linf", options.eps).eps
     with started(options) as job, torch.enable_grad():
@@ -69,6 +69,7 @@ def tune(
         request = inputs.request(
             {"images": options.images, "evaluations": options.evaluations, "eps": eps, "seed": options.seed}
         )
+        request["search"] |= {"targeted": options.targeted, "resolution": options.resolution}
         request["search"]["data"] = inputs.described_images()
         words = ["spillover", "tune", Path(shown_as(data)).name, "--surrogate", inputs.surrogate.name]
         for index, model in enumerate(inputs.validators):
@@ -76,7 +77,9 @@ def tune(
             words += flag, model.name.removesuffix(FITTED)
         for name in ("images", "evaluations", "eps", "seed", "limit"):
             words += [] if getattr(options, name) is None else [f"--{name}", str(getattr(options, name))]
-        cached = cached_file(str(request["surrogate"]["identity"]))
+        words += ["--targeted"] * options.targeted
+        words += ["--resolution", str(options.resolution)] * (options.resolution < 1)
+        cached = cached_file(str(request["surrogate"]["identity"]), options.targeted, eps)
         own = cached.with_name(f"search-{short_hash(request)}.json")
         tuning = found_once(job, file or own, Tuning, request, partial(_find, inputs, shlex.join(words)))
     if file is None:
@@ -92,7 +95,11 @@ def _find(inputs: SearchInputs, command: str, checkpoint: Checkpoint) -> Tuning:
     order = np.random.default_rng(settings["seed"]).permutation(count).tolist()
     raced, race = min(settings["images"], count // 2), Race(inputs, checkpoint)
     blocks, listed = in_batches(order[:raced], _BLOCK), list(moves(network.sites))
-    leader = general = GENERAL[general_kind(network.sighting)]
+    require(
+        network.scaled(settings["resolution"]),
+        f"{inputs.surrogate.name} runs only at its own size, so its resolution must be 1.",
+    )
+    leader = general = replace(GENERAL[general_kind(network.sighting)], resolution=settings["resolution"])
     job.progress.start("Racing settings", len(listed))
     for move in listed:
         leader = next((rival for rival in move(leader) if race.beats(rival, leader, blocks)), leader)
@@ -120,13 +127,9 @@ def _with_fitted_path(
     leader: Tuning, inputs: SearchInputs, race: Race, rows: Sequence[int], evaluations: int
 ) -> Tuning:
     """With the leader's view and forward edits on, since parts that are tuned apart interfere."""
-    network, progress = network_of(inputs.surrogate, inputs.shape, inputs.job.device), inputs.job.progress
-    space, precision = knobs(network.sites, RULES, "ones"), search_precision("auto", network)
-    judges = prepared_judges(inputs.validators, network, inputs.shape, evaluations, precision, _BATCH)
-    objective = Objective(network, space, judges, inputs.images, LInf(race.eps), precision, 0, leader)
-    search = GradientSearch(
-        Task(objective, space, rows, _BATCH, race.seed), [*map(leader.edits.weight, space)]
-    )
+    objective = WholeAttacks(inputs, race.attack(leader), leader.edits, evaluations, _BATCH)
+    space, progress = objective.space, inputs.job.progress
+    search = Ascent(objective.slope, space, [*map(leader.edits.weight, space)], rows, _BATCH, race.seed)
     if race.state["path"]:
         search.restore(race.state["path"])
     steps = -(-evaluations // _BATCH)

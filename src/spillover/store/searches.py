@@ -29,6 +29,8 @@ class SearchSettings(SearchedImages, total=False):
     evaluations: int | None
     seconds: float | None
     eps: float
+    targeted: bool
+    resolution: float
     seed: int
     batch_size: int
     precision: str
@@ -76,6 +78,7 @@ class SearchFile:
 
     what: ClassVar[str]
     maker: ClassVar[str]
+    version: ClassVar[int] = 1
 
     surrogate: ModelRecord | None = None
     fingerprint: str = ""
@@ -85,10 +88,15 @@ class SearchFile:
 
     @classmethod
     def load(cls, file: str | Path) -> Self:
-        return Format(cls.what, cls, maker=cls.maker).read(Path(file))
+        return cls._format().read(Path(file))
 
     def save(self, file: str | Path) -> None:
-        Format(self.what, type(self)).write(Path(file), self)
+        self._format().write(Path(file), self)
+
+    @classmethod
+    def _format(cls) -> Format[Self]:
+        """Later versions only add keys that have defaults."""
+        return Format(cls.what, cls, cls.version, dict.fromkeys(range(1, cls.version), dict), cls.maker)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,11 +136,12 @@ class EditsRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeFile(SearchFile):
-    """`step` is a share of the budget, for ten steps."""
+    """`step` is a share of the budget, for ten steps. `resolution` is a share of the surrogate's side."""
 
-    what, maker = "recipe file", "spillover tune"
+    what, maker, version = "recipe file", "spillover tune", 2
 
     step: float
+    resolution: float = 1.0
     view: ViewRecord
     edits: EditsRecord
     command: str = ""
