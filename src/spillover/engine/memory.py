@@ -11,6 +11,7 @@ from spillover.core.errors import OutOfMemoryError, is_out_of_memory
 
 Result = TypeVar("Result")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MADV_HUGEPAGE, _HUGE_HEAP = 14, 2**30 - 2**26
 
 
 class Batching:
@@ -45,7 +46,14 @@ def keep_freed_memory() -> None:
     """Ask glibc to reuse freed blocks, up to 1 GiB, instead of returning them to the system.
 
     Every step frees all its activations, and faulting them in again costs up to a third of the time.
+    A block that is marked for huge pages and freed untouched makes their first use cheap too.
     """
-    if platform.libc_ver()[0] == "glibc":
-        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, 2**30)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        libc.mallopt(option, 2**30)
+    libc.valloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(_HUGE_HEAP)
+    block = ctypes.c_void_p(libc.valloc(size))
+    libc.madvise(block, size, _MADV_HUGEPAGE)
+    libc.free(block)

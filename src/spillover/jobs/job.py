@@ -11,6 +11,7 @@ from spillover.core.numerics import true_fp32
 from spillover.core.options import DeviceOptions, RunOptions
 from spillover.core.progress import Progress
 from spillover.core.team import Team, joined
+from spillover.engine.memory import keep_freed_memory
 from spillover.engine.predictor import Predictor
 from spillover.graph.hardware import choose_device
 from spillover.models.classifier import Classifier
@@ -30,6 +31,7 @@ class Job:
 @contextmanager
 def started(options: DeviceOptions, images: torch.Tensor | None = None) -> Iterator[Job]:
     """Set aside whatever surrounds the call, such as autocast. By default, `images` decide the device."""
+    keep_freed_memory()
     own = options.into(RunOptions)
     try:
         with joined(own.distributed) as team, torch.inference_mode(False), true_fp32():

@@ -73,7 +73,7 @@ class ShapeGate:
 
     def __call__(self, flow: Flow, weights: Tensor) -> Tensor:
         weight, shift, lean = weights
-        odds = torch.addcmul(2 * shift, _widened(flow.input), self.smooth.steepness(flow.input, weight))
+        odds = (_widened(flow.input) * self.smooth.steepness(flow.input, weight)).add_(2 * shift)
         # Copying the sign bit takes a sixth of the time of `sign`.
         signs = torch.copysign(odds.new_ones(()), flow.output_gradient.detach())
         return self.smooth.gated(flow, weight, odds.addcmul_(signs, 2 * lean))

@@ -39,8 +39,8 @@ def tactics_for(setting: Setting) -> Tactics:
     is_short, is_long = setting.steps <= _FEW_STEPS, setting.steps >= _MANY_STEPS
     is_cnn = setting.family == "CNNs"
     if setting.targeted:
-        brightness = 1.0 if is_cnn else 0.5
-        return Tactics(temperature=1.2, brightness=brightness, momentum=0.8 if is_long else 1.0, stride=1.4)
+        aimed = Tactics(temperature=1.2, brightness=0.5, momentum=0.8 if is_long else 1.0, stride=1.4)
+        return aimed._replace(brightness=1.0, momentum=0.8, view=1.0 if is_long else 0.5) if is_cnn else aimed
     is_small, momentum = setting.per_pixel < _LARGE_BUDGET, 0.9 if is_long else 1.0
     if is_cnn and is_small:
         near = Tactics(temperature=1.3, brightness=1.0, momentum=0.9, stride=2.5, is_sharp=True)
