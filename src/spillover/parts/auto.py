@@ -73,7 +73,7 @@ def cached_file(identity: str, targeted: bool, eps: float) -> Path:
 
 @cache
 def shipped() -> list[Tuning]:
-    """The longest search first: that one serves other weights of its architecture."""
+    """The longest search first: of two for one setting, it serves other weights of its architecture."""
     return sorted(
         map(Tuning.load, sorted(SHIPPED.glob("*.json"))), key=lambda each: -(each.search["evaluations"] or 0)
     )
