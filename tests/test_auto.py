@@ -107,13 +107,13 @@ def test_another_loss_takes_the_place_of_its_own():
     assert adapted("auto", targeted=True).loss != adapted("auto").loss == spillover.attack("temper").loss
 
 
-def test_only_a_long_untargeted_attack_on_a_small_budget_rereads_the_clean_image():
+def test_only_a_long_untargeted_attack_rereads_the_clean_image():
     def rereads(spec="auto(budget=20)", **options):
         refinements = adapted(spec, **{"eps": "4/255"} | options).refinements
         return any(isinstance(each.refinement, DecayTwice) for each in refinements)
 
-    assert rereads() and rereads(norm="l2", eps=6)
-    assert not (rereads(targeted=True) or rereads(eps="8/255") or rereads("auto"))
+    assert rereads() and rereads(norm="l2", eps=6) and rereads(eps="16/255")
+    assert not (rereads(targeted=True) or rereads("auto"))
     assert not (rereads("auto(budget=20, rereads=false)") or rereads("auto(budget=20)+fda"))
 
 

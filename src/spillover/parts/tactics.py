@@ -48,7 +48,8 @@ def tactics_for(setting: Setting) -> Tactics:
     if is_short:
         return Tactics(stride=2.5, view=0.35, seen=1.0 if is_small else 0.4)
     if is_cnn:
-        return Tactics(brightness=1.0, momentum=momentum, stride=2.5, seen=0.45)
+        far = Tactics(brightness=1.0, momentum=momentum, stride=2.5)
+        return far._replace(kept=0.5) if is_long else far._replace(seen=0.45)
     if is_small:
         return Tactics(momentum=momentum, stride=2.0, view=1.0 if is_long else 0.35)
     return Tactics(momentum=momentum)
