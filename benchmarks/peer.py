@@ -32,7 +32,7 @@ def tuned(model: torch.nn.Module, form: str) -> torch.nn.Module:
             return plain(images.contiguous(memory_format=layout)).float()
 
     model.forward = torch.compile(forward, dynamic=False) if "compiled" in form else forward
-    return model.eval().requires_grad_(False).to(memory_format=layout)
+    return model.eval().to(memory_format=layout)
 
 
 def normalisation(model: torch.nn.Module) -> transforms.Normalize:
@@ -58,9 +58,9 @@ def peer_on(
         settings["hook_cfg"] = model.pretrained_cfg["architecture"]
     elif method in HOOK_A_LAYER:
         settings["feature_layer_cfg"] = "layer2.3"
-    attack = getattr(torchattack, method)(
-        tuned(model, form).to(device), normalisation(model), device, **settings
-    )
+    # These two fail on frozen weights.
+    model = tuned(model, form).requires_grad_(method in ("BFA", "ATT")).to(device)
+    attack = getattr(torchattack, method)(model, normalisation(model), device, **settings)
     return lambda images, labels: attack(images.to(device), labels.to(device)).detach().cpu()
 
 

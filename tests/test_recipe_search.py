@@ -90,7 +90,7 @@ def test_a_target_is_another_of_the_images_classes(labels, seed):
 
 def test_each_goal_and_budget_keeps_its_own_tuned_recipe(data):
     def tuned(**options):
-        return spillover.tune("tiny:cnn", "tiny:other_cnn", data, images=2, evaluations=0, **options)
+        return spillover.tune("tiny:cnn", "tiny:other_cnn", data, images=2, evaluations=0, ignore_labels=True, **options)
 
     plain, aimed = tuned(eps="4/255"), tuned(targeted=True, resolution=0.75)
     assert aimed.command.endswith("--targeted --resolution 0.75") and aimed.resolution == 0.75
@@ -98,7 +98,7 @@ def test_each_goal_and_budget_keeps_its_own_tuned_recipe(data):
     assert auto.recipe_for(model, False, 8 / 255, True) == (plain, "searched on this machine")
     assert auto.recipe_for(model, True, 4 / 255, True)[0] == aimed
     with pytest.raises(SpilloverError, match="runs only at its own size"):
-        spillover.tune("tiny:vit", "tiny:cnn", data, images=2, resolution=0.75)
+        spillover.tune("tiny:vit", "tiny:cnn", data, images=2, resolution=0.75, ignore_labels=True)
 
 
 def test_a_backbone_validates_through_a_head_fitted_on_the_search_images(data):
