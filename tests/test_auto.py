@@ -58,6 +58,18 @@ def test_the_view_is_its_literal_map(draws):
             assert not seen[:, row, column].any()
 
 
+@given(st.integers(0, 999), st.sampled_from(["bilinear", "nearest"]), st.sampled_from([1.0, 0.7]))
+def test_a_view_without_a_turn_is_the_limit_of_a_slight_one(seed, mode, resolution):
+    draws, results = np.random.default_rng(seed).random((2, 5)), []
+    for angle in (0, 1e-12):
+        images = IMAGES[:, :, :20].double().requires_grad_()
+        seen = Resample(shrink=0.4, zoom=0.5, angle=angle, resolution=resolution, mode=mode).apply(
+            images, draws
+        )
+        results.append((seen, torch.autograd.grad(seen.square().sum(), images)))
+    torch.testing.assert_close(*results)
+
+
 def test_a_view_at_a_lower_resolution_is_the_image_resized():
     still = np.zeros((2, 5))
     resized = F.interpolate(IMAGES, 24, mode="bilinear")

@@ -1,6 +1,6 @@
 """Folded weights, pruned graphs and the compiler's substitutes keep the plain form's gradient."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import tiny
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import PLAIN_GRAPH, even_path, logits_and_gradient, network_of, streams_of
 from timm.models.deit import VisionTransformerDistilled
+from timm.models.swin_transformer import SwinTransformer
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -18,8 +19,9 @@ from spillover.core.rules import Stateless
 from spillover.core.sites import Kind
 from spillover.engine.plan import Plan
 from spillover.engine.surrogate import Surrogate
+from spillover.graph.in_place import overwrite_spent_values
 from spillover.graph.layers import layer_of
-from spillover.graph.nodes import copy_graph
+from spillover.graph.nodes import copy_graph, operator_name
 from spillover.graph.program import Program
 from spillover.graph.pruning import prune
 from spillover.graph.substitutes import substitute
@@ -71,6 +73,10 @@ CASES = {
         *TokenMomentum().bind(sites).rules,
         *path(sites, skip_attention=1.0),
     ],
+    "cut branches": lambda sites: [
+        (site, replace(rule, weight=1.0) if site.kind is Kind.BRANCH and site.index % 3 else rule)
+        for site, rule in path(sites, skip_grad=0.2, clip_tokens=0.5, smooth_activation=0.4)
+    ],
     "mixes gradients": lambda sites: at(sites, Kind.MLP_OUTPUT, RollGradient()),
     "mixes values": lambda sites: at(sites, Kind.MLP_OUTPUT, MixTokens(scale=1, decay=0.5)),
     "adds behind a cut": lambda sites: [
@@ -97,7 +103,7 @@ def test_a_pruned_graph_has_the_plain_gradient(networks, model, case):
     expected, whole = two_passes(plain)
     found, pruned = two_passes(Surrogate(network, rules, PLAIN_GRAPH))
     torch.testing.assert_close(found, expected)
-    if case in ("auto", "fpr") or (case == "none" and model != "mean token"):
+    if case in ("auto", "fpr", "cut branches") or (case == "none" and model != "mean token"):
         assert pruned < 0.9 * whole
 
 
@@ -113,6 +119,40 @@ def test_zero_weights_are_dropped_unless_blocks_must_stay_alike(networks):
     rules = [*path(sites), *even_path(sites, rules=["skip_grad"]).bind(sites).rules]
     assert [rule.weight for _, rule in folded(rules, keeps_zeros=False)] == [0.3] * 4
     assert folded(rules, keeps_zeros=True) == rules
+
+
+def test_a_table_of_position_biases_is_looked_up_once():
+    model = tiny.seeded(SwinTransformer)(32, embed_dim=8, depths=[2], num_heads=[2], window_size=4).eval()
+    network = network_of(model.double())
+    graph = prune(network.with_rules(()))
+    assert "index" in map(operator_name, network.graph.nodes)
+    assert "index" not in map(operator_name, graph.nodes)
+    torch.testing.assert_close(Program(graph)(IMAGES, [])[0], model(IMAGES))
+
+
+class Rereading(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.norm = nn.ModuleList(nn.Conv2d(3, 3, 1) for _ in range(4)), nn.BatchNorm2d(6)
+
+    def forward(self, images):
+        twice, viewed, spent = (layer(images) for layer in self.layers[:3])
+        widened = self.layers[3](images.mean((2, 3), keepdim=True)) * images
+        joined = self.norm(torch.cat([twice.relu() + twice, viewed.mT.relu() + viewed], 1)).relu()
+        return (joined[:, :3] * (F.silu(spent) + widened) + images.relu()).mean((2, 3))
+
+
+@torch.no_grad()
+def test_a_prediction_overwrites_only_what_nothing_else_reads():
+    model, images = tiny.seeded(Rereading)().double().eval(), IMAGES - 0.5
+    graph = overwrite_spent_values(network_of(model).with_rules(()))
+    assert [name for name in map(operator_name, graph.nodes) if name.endswith("_")] == [
+        "relu_",
+        "silu_",
+        "add_",
+    ]
+    torch.testing.assert_close(Program(graph)(images, [])[0], model(images))
+    assert torch.equal(images, IMAGES - 0.5)
 
 
 def test_the_rational_sigmoid_is_close_everywhere():

@@ -90,11 +90,11 @@ def test_a_target_is_another_of_the_images_classes(labels, seed):
 
 def test_each_goal_and_budget_keeps_its_own_tuned_recipe(data):
     def tuned(**options):
-        return spillover.tune("tiny:cnn", "tiny:other_cnn", data, images=2, evaluations=0, ignore_labels=True, **options)
+        return spillover.tune("tiny:dimmer", "tiny:dimmer", data, images=2, evaluations=0, **options)
 
     plain, aimed = tuned(eps="4/255"), tuned(targeted=True, resolution=0.75)
     assert aimed.command.endswith("--targeted --resolution 0.75") and aimed.resolution == 0.75
-    model = network_of("tiny:cnn").sighting
+    model = network_of("tiny:dimmer").sighting
     assert auto.recipe_for(model, False, 8 / 255, True) == (plain, "searched on this machine")
     assert auto.recipe_for(model, True, 4 / 255, True)[0] == aimed
     with pytest.raises(SpilloverError, match="runs only at its own size"):

@@ -105,6 +105,7 @@ class Network:
             self._scaled[share] = None
             with suppress(CannotRunError, CaptureError):
                 smaller = Network(self.classifier.variant(size=size), self._framing.shape, self.device)
+                smaller.key = self.key and (*self.key, share)
                 if smaller.sites.fingerprint() == self.sites.fingerprint():
                     self._scaled[share] = smaller
         return self._scaled[share]

@@ -13,6 +13,7 @@ from spillover.core.numerics import true_fp32
 from spillover.engine.memory import Batching, keep_freed_memory
 from spillover.engine.network import Network
 from spillover.engine.plan import Plan, Workload, choose_batch_size, lowering
+from spillover.graph.in_place import overwrite_spent_values
 from spillover.graph.precision import lower
 from spillover.graph.program import Program
 from spillover.graph.pruning import prune
@@ -49,7 +50,8 @@ class Predictor:
         if Workload(device, count * _GAIN_OF_A_PREDICTION, flops).repays_capture():
             with suppress(CaptureError):
                 how = lowering(Plan(captured=True), network.graph, device, network.dtype)
-                self._forward = Program(lower(prune(network.with_rules(())), replace(how, backward=False)))
+                graph = lower(prune(network.with_rules(())), replace(how, backward=False))
+                self._forward = Program(overwrite_spent_values(graph))
 
     def with_preprocessing(self, preprocessing: Preprocessing) -> "Predictor":
         """It shares the prepared network, which starts after the preprocessing."""

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.fx.node import map_arg
 
 from spillover.core.errors import CaptureError, first_line, raise_resource_error
 from spillover.core.numerics import true_fp32
@@ -24,6 +23,7 @@ from spillover.graph.nodes import (
     Shape,
     add_constant,
     arguments,
+    fold_if_constant,
     image_dependent,
     is_constant,
     operator_name,
@@ -189,12 +189,8 @@ def _simplify(graph: Graph) -> None:
             node.target = aten.reshape.default
         elif node.target is aten.copy.default and not all(map(is_constant, node.all_input_nodes)):
             node.target, node.args, node.kwargs = _overwritten, node.args[:2], {}
-        elif node.op == "call_function" and node.users and all(map(is_constant, node.all_input_nodes)):
-            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                continue
-            args, kwargs = map_arg((node.args, node.kwargs), value_of)
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(add_constant(graph, node.target(*args, **kwargs)))
+        else:
+            fold_if_constant(node)
 
 
 def _overwritten(target: Tensor, source: Tensor) -> Tensor:

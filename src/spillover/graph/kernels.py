@@ -58,7 +58,9 @@ class _Packed:
         geometry = self.window.padding, self.window.stride, self.window.dilation, self.window.groups
         if not self.weight.is_mkldnn:
             self.weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, values.shape)
-        return torch.ops.mkldnn._convolution_pointwise(values, self.weight, bias, *geometry, "none", [], "")
+        return torch.ops.mkldnn._convolution_pointwise.default(
+            values, self.weight, bias, *geometry, "none", [], ""
+        )
 
     def _int8_product(self, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         """A 1x1 convolution wants other layouts at some sizes, and then repacks its weights on every call."""
@@ -66,7 +68,9 @@ class _Packed:
         if not self.weight.is_mkldnn:
             self.weight = torch.ops.onednn.qlinear_prepack(self.weight.flatten(1), rows.shape)
         weights = self.weight, self.scales, self.zero_points, bias
-        result = torch.ops.onednn.qlinear_pointwise(rows, 1.0, 0, *weights, 1.0, 0, dtype, "none", [], "")
+        result = torch.ops.onednn.qlinear_pointwise.default(
+            rows, 1.0, 0, *weights, 1.0, 0, dtype, "none", [], ""
+        )
         return result.view(*values.shape[:3], -1)
 
     def _int8(self, values: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -79,7 +83,7 @@ class _Packed:
                 self.weight, self.scales, 1.0, 0, *geometry, values.shape
             )
         weights = self.weight, self.scales, self.zero_points, bias
-        return torch.ops.onednn.qconv_pointwise(
+        return torch.ops.onednn.qconv_pointwise.default(
             values, 1.0, 0, *weights, *geometry, 1.0, 0, dtype, "none", [], ""
         )
 
@@ -98,7 +102,7 @@ class Kernel:
         self, values: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
         shape = [len(values), *self.window.output_size(values.shape[1], values.shape[2]), self.channels]
-        return torch.ops.spillover.convolve(values, bias, self.handle, shape, dtype or values.dtype)
+        return torch.ops.spillover.convolve.default(values, bias, self.handle, shape, dtype or values.dtype)
 
 
 @cache

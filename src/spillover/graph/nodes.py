@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 # These read a tensor's size, type or device, and none of its values.
 _BLIND = {"sym_size", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
@@ -61,6 +62,15 @@ def add_constant(graph: Graph, value: object) -> Node:
     node = graph.create_node("get_attr", "constant")
     node.meta["constant"] = value
     return node
+
+
+def fold_if_constant(node: Node) -> None:
+    """Give its readers its value, if that is the same on every pass."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    if callable(node.target) and node.users and all(map(is_constant, node.all_input_nodes)) and not is_random:
+        args, kwargs = map_arg((node.args, node.kwargs), value_of)
+        with node.graph.inserting_before(node):
+            node.replace_all_uses_with(add_constant(node.graph, node.target(*args, **kwargs)))
 
 
 def is_tensor(node: Any) -> bool:

@@ -19,6 +19,7 @@ from spillover.graph.nodes import (
     add_constant,
     arguments,
     batch_axis,
+    fold_if_constant,
     image_dependent,
     is_tensor,
     operator_name,
@@ -35,9 +36,18 @@ _LEAST_SHARE = 0.01
 
 def prune(graph: Graph) -> Graph:
     """It edits the graph in place."""
+    _fold_views(graph)
     _split_projections(graph)
     _keep_to_first_tokens(graph)
     return graph
+
+
+def _fold_views(graph: Graph) -> None:
+    """Capture leaves what follows a constant's view, such as a table of position biases, to every pass."""
+    for node in list(filter(operator_name, graph.nodes)):
+        fold_if_constant(node)
+        if not node.users:
+            graph.erase_node(node)
 
 
 def _promises(node: Node) -> list[Shortcuts]:

@@ -158,7 +158,9 @@ class Classifier(nn.Module):
         if self.size and images.shape[2:] != self.size:
             resize = partial(F.interpolate, size=self.size, mode="bilinear", antialias=True)
             images = where_supported("_upsample_bilinear2d_aa_backward", resize, images)
-        return ((images.flip(1) if self.bgr else images) - self.mean) / self.std
+        # Spread over a row, since broadcasting along three channels that lie last is four times slower.
+        mean, std = (torch.empty_like(images[:1, :, :1]).copy_(each) for each in (self.mean, self.std))
+        return ((images.flip(1) if self.bgr else images) - mean) / std
 
     @staticmethod
     def to_logits(outputs: Tensor, profile: Profile) -> Tensor:

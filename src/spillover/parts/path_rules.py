@@ -97,7 +97,8 @@ def folded(rules: Sequence[tuple[Site, Rule]], keeps_zeros: bool) -> list[tuple[
     """The same gradient for less work, where the weights stay as they are.
 
     A weight of 0 needs no rule, but with `keeps_zeros` like blocks stay alike and share a compilation. An
-    attention map that passes no gradient on becomes a constant, unless another kind of rule might add one.
+    attention map or a branch that passes no gradient on becomes a constant, unless another kind of rule might
+    add one.
     """
     may_cut = all(
         type(rule) is Weighted or not isinstance(rule, BackwardRule | TwinRule) for _, rule in rules
@@ -105,7 +106,7 @@ def folded(rules: Sequence[tuple[Site, Rule]], keeps_zeros: bool) -> list[tuple[
     cuts: list[tuple[Site, Rule]] = []
     rest = []
     for site, rule in rules:
-        if may_cut and site.kind is Kind.ATTENTION_MAP and rule == Weighted(SkipGrad(), 1.0):
+        if may_cut and site.kind in (Kind.ATTENTION_MAP, Kind.BRANCH) and rule == Weighted(SkipGrad(), 1.0):
             cuts.append((site, DetachAttention()))
         elif keeps_zeros or type(rule) is not Weighted or rule.weight:
             rest.append((site, rule))

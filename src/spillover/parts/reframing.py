@@ -9,7 +9,7 @@ from torch import Tensor
 from spillover.core.attack import MAX_COPIES, Batch
 from spillover.core.errors import require_in
 from spillover.core.tensors import beside
-from spillover.parts.warps import sample
+from spillover.parts.warps import sample, stretched
 from spillover.store.searches import ViewRecord
 
 
@@ -43,6 +43,11 @@ class Reframe(ViewRecord):
             (np.arange(count) + 0.5) * size[axis] / count - 0.5 - centres[:, [axis]]
             for axis, count in enumerate(counts)
         )
+        if not self.angle:
+            middle = (size - 1) / 2
+            return stretched(
+                images, down / scales[:, :1] + middle[0], across / scales[:, 1:] + middle[1], mode
+            )
 
         def source(axis: int, of_down: np.ndarray, of_across: np.ndarray) -> Tensor:
             rows = of_down * down / scales[:, [axis]] + (size[axis] - 1) / 2

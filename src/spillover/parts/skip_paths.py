@@ -27,9 +27,9 @@ def blend(true: Tensor, other: Tensor, weight: Tensor, gain: Tensor | float = 1.
 
 
 def sampled(values: Tensor) -> Tensor:
-    """Every fifth row of a large feature map: enough for an image's statistics, at a fifth of the cost."""
-    is_large = values.ndim == 4 and values.shape[2] > 10 and values[0].numel() > 50_000
-    return values[:, :, 2::5] if is_large else values
+    """Every fifth row or token of a large value: enough for an image's statistics, at a fifth of the cost."""
+    is_large = values.ndim > 2 and values.shape[-2] > 10 and values[0].numel() > 50_000
+    return values[..., 2::5, :] if is_large else values
 
 
 def scatter(gradient: Tensor, window: Window, size: tuple[int, int], offset: tuple[int, int]) -> Tensor:

@@ -19,6 +19,32 @@ def sample(images: Tensor, rows: Tensor, columns: Tensor, mode: str, outside: st
     return where_supported("grid_sampler_2d_backward", read, images, grid)
 
 
+def stretched(images: Tensor, rows: np.ndarray, columns: np.ndarray, mode: str) -> Tensor:
+    """As `sample` on a grid of (batch, height) rows and (batch, width) columns, and black outside the image.
+
+    Blending whole lines, one axis at a time, takes half as long. The result has its channels last.
+    """
+    count, channels, _, width = images.shape
+    tall = _lines_at(images.permute(0, 2, 3, 1).flatten(2), rows, mode)
+    wide = _lines_at(tall.mT.reshape(count, width, -1), columns, mode)
+    pixels = wide.view(count, -1, rows.shape[1]).mT.contiguous()
+    return pixels.unflatten(2, (-1, channels)).permute(0, 3, 1, 2)
+
+
+def _lines_at(lines: Tensor, at: np.ndarray, mode: str) -> Tensor:
+    count, length, _ = lines.shape
+    inside, at = (at > -0.5) & (at < length - 0.5), at.clip(0, length - 1)
+    at = np.rint(at) if mode == "nearest" else at
+    taps = np.stack([np.floor(at), np.ceil(at)], 2).astype(int) + length * np.arange(count)[:, None, None]
+    shares = np.stack([1 - at % 1, at % 1], 2) * inside[:, :, None]
+
+    def blend(table: Tensor) -> Tensor:
+        places, weights = (beside(table, each.reshape(-1, 2)) for each in (taps, shares))
+        return F.embedding_bag(places, table, mode="sum", per_sample_weights=weights)
+
+    return where_supported("_embedding_bag_dense_backward", blend, lines.flatten(0, 1)).unflatten(0, at.shape)
+
+
 def placed(
     images: Tensor, draws: np.ndarray, least: np.ndarray, canvas: np.ndarray, mode: str, fill: float
 ) -> Tensor:

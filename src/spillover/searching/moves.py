@@ -10,7 +10,8 @@ from spillover.parts.fpr import published_settings
 from spillover.parts.path_rules import knobs
 from spillover.parts.tuning import EVERY_SITE, Tuning
 
-# The rest cost time in every attack, and add nothing beside these.
+# The rest cost time in every attack, and add nothing beside these. `skip_attention` stays at 1, where it
+# saves most of the attention's backward pass.
 RULES = (
     "smooth_activation",
     "skip_grad",
@@ -18,7 +19,6 @@ RULES = (
     "lean_gate",
     "blur_stride",
     "soft_pool",
-    "skip_attention",
     "blur_tokens",
     "clip_tokens",
 )

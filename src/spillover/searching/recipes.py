@@ -28,11 +28,13 @@ from spillover.searching.gradient import Ascent
 from spillover.searching.inputs import SearchInputs, check_file, found_once, provenance, search_inputs
 from spillover.searching.moves import RULES, moves
 from spillover.searching.race import Race
-from spillover.searching.whole_attacks import WholeAttacks
+from spillover.searching.whole_attacks import WholeAttacks, unfitted
 
 _BLOCK, _BATCH = 8, 4
 # At 16/255 good recipes all fool the validators, and could not be told apart.
 _EPS = "8/255"
+# A branch that passes on so little is cut, which saves its backward pass.
+_NEARLY_CUT = 0.75
 
 
 @with_keywords
@@ -139,5 +141,9 @@ def _with_fitted_path(
         race.state["path"] = search.state()
         race.checkpoint.save(race.state)
         progress.advance()
-    weights = by_site(space, [round(weight, 3) for weight in search.weights.tolist()])
-    return replace(leader, edits=replace(leader.edits, weights=weights))
+    values = [
+        1.0 if knob.rule == "skip_grad" and weight >= _NEARLY_CUT else round(weight, 3)
+        for knob, weight in zip(space, search.weights.tolist(), strict=True)
+    ]
+    rest = unfitted(leader.edits)
+    return replace(leader, edits=replace(rest, weights={**rest.weights, **by_site(space, values)}))

@@ -24,9 +24,9 @@ from spillover.engine.loop import attack_batch
 from spillover.engine.member import NO_CUES, Carried, Cues
 from spillover.engine.network import Network
 from spillover.parts.losses import TemperedCrossEntropy
-from spillover.parts.path_rules import Knob, Weighted, joined, knobs
+from spillover.parts.path_rules import Knob, Weighted, folded, joined, knobs
 from spillover.parts.reframing import Reframe
-from spillover.parts.tuning import Edits
+from spillover.parts.tuning import EVERY_SITE, Edits
 from spillover.searching.inputs import SearchInputs
 from spillover.searching.moves import RULES
 from spillover.searching.objective import differentiable, prepared_judges, search_precision
@@ -36,25 +36,32 @@ _SHARPNESS, _NEIGHBOURHOOD = 1.5, 7
 _JUDGES_LOSS = TemperedCrossEntropy(1.5)
 
 
+def unfitted(edits: Edits) -> Edits:
+    """What a fit leaves as it is: the forward edits, and the shared weights of other rules than its own."""
+    shared = edits.weights.get(EVERY_SITE, {})
+    others = {rule: weight for rule, weight in shared.items() if rule not in RULES}
+    return replace(edits, weights={EVERY_SITE: others} if others else {})
+
+
 class _Tape:
     """A member of the loop that keeps each gradient as a function of the path's `weights`."""
 
     rules: Sequence[tuple[Site, Rule]] = ()
 
     def __init__(self, network: Network, edits: Edits, space: Sequence[Knob], precision: str) -> None:
-        self.network, self.forward_rules = network, edits.forward_rules(network.sites)
+        self.network, self.fixed_rules = network, folded(unfitted(edits).rules(network.sites), False)
         self.path = joined(space)
-        rules = [*self.forward_rules, *((site, Weighted(edit)) for site, edit, _ in self.path)]
+        rules = [*self.fixed_rules, *((site, Weighted(edit)) for site, edit, _ in self.path)]
         self.program, self.dtype = differentiable(network, rules, precision)
         self.weights = torch.empty(0)
         self.gradients: list[Tensor] = []
 
     def __call__(self, images: Tensor, streams: Streams, carried: Carried, cues: Cues = NO_CUES) -> Tensor:
         this = Pass(streams, self.dtype)
-        history = carried or [None] * len(self.forward_rules)
+        history = carried or [None] * len(self.fixed_rules)
         states = [
             rule.state(site, last, this)
-            for (site, rule), last in zip(self.forward_rules, history, strict=False)
+            for (site, rule), last in zip(self.fixed_rules, history, strict=False)
         ]
         states += [self.weights[places] for _, _, places in self.path]
         seen = images.detach().requires_grad_()
