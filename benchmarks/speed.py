@@ -7,10 +7,11 @@ the median round counts. Compiled code is cached, so a run with --rounds 0 makes
 import argparse
 import multiprocessing
 import resource
-from collections import Counter
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from common import alternating, load_images, row, seconds, state_machine
@@ -21,16 +22,10 @@ from spillover.core.goal import Goal
 from spillover.core.options import CraftOptions
 from spillover.core.sites import Window
 from spillover.engine.crafter import Crafter
-from spillover.graph.kernels import Int8Kernel, Kernel
+from spillover.graph.kernels import Int8Kernel, Kernel, _Packed
 
 load_images = cache(load_images)
-# The profile's groups, by the names of torch's operators.
-GROUPS = {
-    "int8 layers": ("onednn::",),
-    "float layers": ("mkldnn::",),
-    "attention's products": ("aten::bmm", "aten::_scaled_dot"),
-    "views": ("aten::grid_sampler",),
-}
+GROUPS = "int8 layers", "float layers"
 
 
 def peer_round(attack, data: Path, count: int, batch_size: int) -> float:
@@ -55,7 +50,7 @@ def tuned_peer(data: Path, name: str, sizes: tuple[int, ...], compiled_sizes: tu
     eager = min(times, key=times.get)[0]
     tried(eager, sizes[1:])
     tried(f"{eager}+compiled", compiled_sizes)
-    print("The peer's ms per gradient:", {key: round(1000 * time) for key, time in times.items()}, flush=True)
+    print("The peer's ms per gradient:", {key: round(1000 * each) for key, each in times.items()}, flush=True)
     form, size = min(times, key=times.get)
     peer_attack(name, form, steps=1)(*load_images(data, size))
     return peer_attack(name, form, steps=steps), form, size
@@ -91,13 +86,18 @@ def our_side(spec: str, precision: str, options: argparse.Namespace, is_timed: b
 
 
 def profile(side) -> list[str]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as made:
+    """Torch's own profiler fragments the heap, which can double the time that it reports."""
+    spent, convolve = dict.fromkeys(GROUPS, 0.0), _Packed.__call__
+
+    def timed(kernel, *arguments):
+        start = time.perf_counter()
+        result = convolve(kernel, *arguments)
+        spent[GROUPS[kernel.scales is None]] += time.perf_counter() - start
+        return result
+
+    with patch.object(_Packed, "__call__", timed):
         total = seconds(side)
-    spent = Counter()
-    for event in made.key_averages():
-        for group, prefixes in GROUPS.items():
-            spent[group] += event.self_cpu_time_total / 1e6 * event.key.startswith(prefixes)
-    return [f"{time / total:.0%}" for time in (*spent.values(), total - spent.total())]
+    return [f"{part / total:.0%}" for part in (*spent.values(), total - sum(spent.values()))]
 
 
 def peak_memory() -> float:

@@ -1,3 +1,4 @@
+import gc
 import getpass
 import os
 import re
@@ -61,6 +62,7 @@ def command(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["spillover", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
             main()
+        gc.unfreeze()
         return stop.value.code, *capsys.readouterr()
 
     return run

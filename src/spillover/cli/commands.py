@@ -1,5 +1,6 @@
 """Turn a function and its options' declarations into a command."""
 
+import gc
 import inspect
 import re
 import sys
@@ -93,6 +94,8 @@ def watched(function: Callable[..., Result], *arguments: object, **options: obje
     Whatever a user's model prints goes to stderr, so that stdout holds the result alone.
     """
     known = inspect.signature(function).parameters
+    # Torch is imported by now. Its objects last, so no collection need scan them.
+    gc.freeze()
     with progress() as listener, redirect_stdout(sys.stderr):
         offered = {"progress": listener, "distributed": IS_DISTRIBUTED}
         return function(*arguments, **options, **{name: offered[name] for name in offered.keys() & known})

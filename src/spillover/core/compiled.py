@@ -1,14 +1,31 @@
 """Forms of arithmetic that compile to fast CPU code."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
 # Where the fraction below reaches 1.
 _SATURATED = 4.9717868
+_library = torch.library.Library("spillover", "FRAGMENT")
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def opaque(name: str) -> Callable[[Function], Function]:
+    """Offer a function as `torch.ops.spillover.NAME`, which the compiler leaves to torch's own kernels."""
+
+    def register(function: Function) -> Function:
+        _library.define(torch.library.infer_schema(function, mutates_args=(), op_name=name))
+        _library.impl(name, function, "CPU")
+        torch.library.register_fake(f"spillover::{name}", function, lib=_library)
+        return function
+
+    return register
 
 
 def computed_once(values: Tensor) -> Tensor:
-    """For a few numbers that scale many. The compiler would repeat their formula in its innermost loop."""
+    """Store them in their axes' order. The compiler would repeat their formula wherever they are read."""
     if not torch.compiler.is_compiling():
         return values
     # Asking for its strides in a backward pass would have every gradient copied out of channels-last.

@@ -28,6 +28,7 @@ _SMALLEST_BLOCK = 5
 _CPU_OPTIONS: dict[str, Any] = {
     "cpp.enable_floating_point_contract_flag": "fast",
     "realize_opcount_threshold": 150,
+    "realize_reads_threshold": 12,
 }
 
 

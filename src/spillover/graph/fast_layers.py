@@ -11,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spillover.core.compiled import computed_once, opaque
 from spillover.core.sites import Window
 from spillover.graph.layers import Layer
 
 MakeKernel = Callable[[Tensor, Window], Callable[..., Tensor]]
+_LANES = 16
 
 
 def supports(layer: Layer) -> bool:
@@ -84,6 +86,8 @@ class _Adjoint:
         self.kernel = make_kernel(flipped, Window(taps, padding=(taps[0] - 1, taps[1] - 1)))
 
     def __call__(self, gradient: Tensor, height: int, width: int) -> Tensor:
+        # An int8 kernel reads it twice, and a rule's formula costs more than a store.
+        gradient = computed_once(gradient)
         if self.window.stride == (1, 1):
             return self.kernel(gradient)
         if not self.interleaves:
@@ -91,17 +95,18 @@ class _Adjoint:
             spread = gradient.new_zeros(len(gradient), *size, gradient.shape[3])
             spread[:, :: self.window.stride[0], :: self.window.stride[1]] = gradient
             return self.kernel(spread)
-        result = (
-            self.kernel(gradient)
-            .unflatten(3, (*self.window.stride, -1))
-            .transpose(2, 3)
-            .flatten(3, 4)
-            .flatten(1, 2)
-        )
-        top, left = self.window.padding
-        return F.pad(
-            result, (0, 0, -left, left + width - result.shape[2], -top, top + height - result.shape[1])
-        )
+        cells = self.kernel(gradient)
+        # Compiled code moves an image's few channels one pixel at a time.
+        is_thin = torch.compiler.is_compiling() and cells.shape[3] < _LANES
+        interleave = torch.ops.spillover.interleave if is_thin else _interleave
+        return interleave(cells, [*self.window.stride], [*self.window.padding], height, width)
+
+
+@opaque("interleave")
+def _interleave(cells: Tensor, stride: list[int], padding: list[int], height: int, width: int) -> Tensor:
+    pixels = cells.unflatten(3, (*stride, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+    top, left = padding
+    return F.pad(pixels, (0, 0, -left, left + width - pixels.shape[2], -top, top + height - pixels.shape[1]))
 
 
 class _Forward(torch.autograd.Function):

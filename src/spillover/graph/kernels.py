@@ -16,7 +16,7 @@ _SHIFT = 128
 
 # Packed weights are opaque to the compiler, so compiled code reaches them through a handle.
 _packed: weakref.WeakValueDictionary[int, "_Packed"] = weakref.WeakValueDictionary()
-_library = torch.library.Library("spillover", "DEF")
+_library = torch.library.Library("spillover", "FRAGMENT")
 _library.define(
     "convolve(Tensor values, Tensor? bias, Tensor handle, SymInt[] shape, ScalarType dtype) -> Tensor"
 )

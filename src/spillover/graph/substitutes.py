@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from spillover.core.compiled import rational_sigmoid
+from spillover.core.compiled import opaque, rational_sigmoid
 from spillover.graph.layers import pair
 from spillover.graph.nodes import arguments
 
@@ -92,22 +92,17 @@ def _geometry(window: list[int]) -> list[list[int]]:
     return [window[start : start + 2] for start in range(0, len(window), 2)]
 
 
+# Torch's own kernels for max-pooling are several times faster than the compiler's.
+@opaque("pool")
 def _pool(values: Tensor, window: list[int], ceil: bool) -> tuple[Tensor, Tensor]:
     values = values.contiguous(memory_format=torch.channels_last)
     return aten.max_pool2d_with_indices(values, *_geometry(window), ceil)
 
 
+@opaque("unpool")
 def _unpool(gradient: Tensor, values: Tensor, winners: Tensor, window: list[int], ceil: bool) -> Tensor:
     result = aten.max_pool2d_with_indices_backward(gradient, values, *_geometry(window), ceil, winners)
     return result.contiguous(memory_format=torch.channels_last)
-
-
-# Under these names the compiler leaves max-pooling to torch's own kernels, which are several times faster.
-_library = torch.library.Library("spillover", "FRAGMENT")
-for _name, _kernel in (("pool", _pool), ("unpool", _unpool)):
-    _library.define(torch.library.infer_schema(_kernel, mutates_args=(), op_name=_name))
-    _library.impl(_name, _kernel, "CPU")
-    torch.library.register_fake(f"spillover::{_name}", _kernel, lib=_library)
 
 
 class _MaxPool(torch.autograd.Function):

@@ -33,8 +33,6 @@ from spillover.searching.whole_attacks import WholeAttacks, unfitted
 _BLOCK, _BATCH = 8, 4
 # At 16/255 good recipes all fool the validators, and could not be told apart.
 _EPS = "8/255"
-# A branch that passes on so little is cut, which saves its backward pass.
-_NEARLY_CUT = 0.75
 
 
 @with_keywords
@@ -81,7 +79,9 @@ def tune(
             words += [] if getattr(options, name) is None else [f"--{name}", str(getattr(options, name))]
         words += ["--targeted"] * options.targeted
         words += ["--resolution", str(options.resolution)] * (options.resolution < 1)
-        cached = cached_file(str(request["surrogate"]["identity"]), options.targeted, eps)
+        cached = cached_file(
+            network_of(inputs.surrogate, inputs.shape, job.device).sighting.identity, options.targeted, eps
+        )
         own = cached.with_name(f"search-{short_hash(request)}.json")
         tuning = found_once(job, file or own, Tuning, request, partial(_find, inputs, shlex.join(words)))
     if file is None:
@@ -141,9 +141,6 @@ def _with_fitted_path(
         race.state["path"] = search.state()
         race.checkpoint.save(race.state)
         progress.advance()
-    values = [
-        1.0 if knob.rule == "skip_grad" and weight >= _NEARLY_CUT else round(weight, 3)
-        for knob, weight in zip(space, search.weights.tolist(), strict=True)
-    ]
+    weights = by_site(space, [round(weight, 3) for weight in search.weights.tolist()])
     rest = unfitted(leader.edits)
-    return replace(leader, edits=replace(rest, weights={**rest.weights, **by_site(space, values)}))
+    return replace(leader, edits=replace(rest, weights={**rest.weights, **weights}))
