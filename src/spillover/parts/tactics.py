@@ -43,8 +43,12 @@ def tactics_for(setting: Setting) -> Tactics:
         return aimed._replace(brightness=1.0, momentum=0.8, view=1.0 if is_long else 0.5) if is_cnn else aimed
     is_small, momentum = setting.per_pixel < _LARGE_BUDGET, 0.9 if is_long else 1.0
     if is_cnn and is_small:
-        near = Tactics(temperature=1.3, brightness=1.0, momentum=0.9, stride=2.5, is_sharp=True)
+        # The last step should remember about a third of the others.
+        momentum = max(0.9, 1 - 3 / setting.steps)
+        near = Tactics(temperature=1.3, brightness=1.0, momentum=momentum, stride=2.5, is_sharp=True)
         return near._replace(kept=0.5) if is_long else near._replace(view=0.45, seen=0.6)
+    if is_short and not (is_cnn or is_small):
+        return Tactics(temperature=1.5, stride=2.5, view=0.015 * setting.steps**2, seen=0.8)
     if is_short:
         return Tactics(stride=2.5, view=0.35, seen=1.0 if is_small else 0.4)
     if is_cnn:
