@@ -43,8 +43,9 @@ class Streams:
         return replace(self, host=tuple(self.host[row] for row in rows), on_device=on_device)
 
     def bits(self, shape: Sequence[int]) -> Tensor:
-        """Uniform int16 values. They cost a tenth as much as floats; `centred` turns them into floats."""
-        drawn = torch.empty((len(self), *shape), dtype=torch.int16, device=self.device)
+        """Uniform 16-bit values. They cost a tenth as much as floats; `centred` turns them into floats."""
+        # A compiled loop that reads int16 is not vectorised.
+        drawn = torch.empty((len(self), *shape), dtype=torch.int32, device=self.device)
         if self.on_device:
             for row, generator in zip(drawn, self.on_device, strict=True):
                 row.random_(-(2**15), 2**15, generator=generator)
@@ -77,5 +78,5 @@ def chance(bits: Tensor, probability: float, dtype: torch.dtype) -> Tensor:
 
 
 def centred(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """Map int16 values evenly onto (-1, 1), never onto zero."""
+    """Map 16-bit values evenly onto (-1, 1), never onto zero."""
     return (bits.to(dtype) + 0.5) / 2**15

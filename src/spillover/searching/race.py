@@ -60,17 +60,17 @@ class Race:
             self.checkpoint.save(self.state)
         return torch.tensor(self.state["margins"][key])
 
-    def beats(
-        self, rival: Tuning, leader: Tuning, blocks: Sequence[Sequence[int]], errors: float = 1
-    ) -> bool:
-        """It must lead after every block of images, and in the end by this many standard errors."""
+    def beats(self, rival: Tuning, leader: Tuning, blocks: Sequence[Sequence[int]]) -> bool:
+        """It must lead after every block of images, and in the end by a standard error."""
         leads = torch.empty(0)
         for rows in blocks:
-            old, new = (squashed(self.margins(each, rows)).mean(0) for each in (leader, rival))
-            leads = torch.cat([leads, new - old])
+            leads = torch.cat([leads, self.scores(rival, [rows]) - self.scores(leader, [rows])])
             if leads.mean() <= 0:
                 return False
-        return len(leads) > 1 and bool(leads.mean() > errors * leads.std() / len(leads) ** 0.5)
+        return len(leads) > 1 and bool(leads.mean() > leads.std() / len(leads) ** 0.5)
+
+    def scores(self, tuning: Tuning, blocks: Sequence[Sequence[int]]) -> Tensor:
+        return torch.cat([squashed(self.margins(tuning, rows)).mean(0) for rows in blocks])
 
     def success(self, tuning: Tuning, blocks: Sequence[Sequence[int]]) -> float:
         return float((torch.cat([self.margins(tuning, rows) for rows in blocks], 1) > 0).float().mean())

@@ -110,7 +110,7 @@ def _find(inputs: SearchInputs, command: str, checkpoint: Checkpoint) -> Tuning:
         rival = _with_fitted_path(leader, inputs, race, order[raced:], settings["evaluations"])
         job.progress.start("Racing the fitted path")
         # It has never seen these images, and the leader was chosen on them, so any lead will do.
-        if race.beats(rival, leader, blocks, errors=0):
+        if race.scores(rival, blocks).mean() > race.scores(leader, blocks).mean():
             leader = rival
     surrogate, validators = provenance(checkpoint.request)
     success, general_success = (race.success(each, blocks) for each in (leader, general))
