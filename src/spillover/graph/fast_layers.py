@@ -113,7 +113,8 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, pixels: Tensor, layer: FastLayer) -> Tensor:
         context.layer, context.size = layer, (pixels.shape[1], pixels.shape[2])
-        return layer.kernel(pixels, layer.bias)
+        # The GELU before a linear layer costs too much to compute for both of an int8 kernel's reads.
+        return layer.kernel(computed_once(pixels) if layer.is_linear else pixels, layer.bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
