@@ -22,6 +22,7 @@ from spillover.parts import auto
 from spillover.parts.ensembles import TakeTurns
 from spillover.parts.feature_mixing import DecayTwice
 from spillover.parts.reframing import Reframe, Resample
+from spillover.parts.tactics import Setting, tactics_for
 from spillover.parts.transforms import NearClean
 
 IMAGES, LABELS = tiny.pictures(2), torch.arange(2)
@@ -117,6 +118,15 @@ def test_another_loss_takes_the_place_of_its_own():
     for other in ("margin", "temper"):
         assert adapted(f"auto+{other}", targeted=True).loss == spillover.attack(other).loss
     assert adapted("auto", targeted=True).loss != adapted("auto").loss == spillover.attack("temper").loss
+
+
+def test_more_steps_get_a_longer_memory_and_a_wider_view():
+    def tactics(family, levels, *counts):
+        return [tactics_for(Setting(family, False, levels / 255, steps)) for steps in counts]
+
+    assert [each.momentum for each in tactics("CNNs", 4, 1, 30, 100)] == pytest.approx([0.9, 0.9, 0.97])
+    views = [each.view for each in tactics("transformers", 16, 1, 2, 5, 10)]
+    assert 0 < views[0] < views[1] < views[2] < views[3] == 1
 
 
 def test_only_a_long_untargeted_attack_rereads_the_clean_image():

@@ -22,7 +22,7 @@ from spillover.parts.tuning import Edits, Tuning
 from spillover.searching.inputs import SearchInputs
 from spillover.searching.moves import moves
 from spillover.searching.objective import SearchImages
-from spillover.searching.whole_attacks import STEPS, WholeAttacks
+from spillover.searching.whole_attacks import STEPS, WholeAttacks, unfitted
 
 IMAGES, LABELS = tiny.pictures(2), torch.arange(2)
 EPS = 16 / 255
@@ -109,6 +109,12 @@ def test_a_backbone_validates_through_a_head_fitted_on_the_search_images(data):
     features, labels = torch.eye(6) + 3, torch.tensor([4, 4, 0, 1, 2, 2])
     scores = NearestMean(features, labels, 7)(features)
     assert torch.equal(scores.argmax(1), labels) and not scores[:, [3, 5, 6]].any()
+
+
+def test_a_fit_leaves_the_attention_cut_and_the_forward_edits():
+    edits = replace(auto.GENERAL["transformers"].edits, blocks=(1,))
+    assert unfitted(edits) == Edits(blocks=(1,), weights={"*": {"skip_attention": 1.0}})
+    assert unfitted(auto.GENERAL["CNNs"].edits) == Edits(weights={})
 
 
 def test_every_setting_of_a_recipe_has_a_move():
