@@ -30,7 +30,7 @@ def draw_baselines(axes: Axes, rows: list[Row], colour: str) -> None:
     for _, group in groupby(
         rows, lambda row: row.gradients if row.gradients < 10 else row.gradients // 10 * 10
     ):
-        alike = sorted(group, key=lambda row: -row.success)
+        alike = sorted(group, key=lambda row: (row.gradients, -row.success))
         for place, row in enumerate(alike):
             x = alike[0].gradients * 1.09 ** (place - (len(alike) - 1) / 2)
             axes.plot([x, x], [row.low, row.high], color=colour, alpha=0.35, linewidth=2)
@@ -41,7 +41,7 @@ def draw_baselines(axes: Axes, rows: list[Row], colour: str) -> None:
 
 def main() -> None:
     text, figure = (DOCS / "results.md").read_text(), Figure(figsize=(10, 4.4), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
+    panels = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
     for axes, surrogate in zip(panels, ("ResNet-50", "ViT-B"), strict=True):
         table = text.partition(f"| Tuned, from {surrogate} |")[2].partition("\n\n")[0]
         rows = [Row(name, *map(float, figures)) for name, *figures in ROW.findall(table)]
@@ -52,7 +52,7 @@ def main() -> None:
         axes.fill_between(gradients, low, high, color=OURS, alpha=0.12, linewidth=0)
         draw_baselines(axes, [row for row in rows if row.name != "auto"], TUNED)
         axes.set(title=f"From {surrogate}", xscale="log", xlabel="Gradients per image", ylim=(20, 101))
-        axes.set_xticks([2, 3, 5, 10, 20, 50, 100, 200, 400] if axes is panels[0] else [5, 10, 20])
+        axes.set_xticks([2, 3, 5, 10, 20, 50, 100, 200, 400] if axes is panels[0] else [2, 3, 5, 10])
         axes.xaxis.set_major_formatter(ScalarFormatter())
         axes.minorticks_off()
         axes.grid(axis="y", alpha=0.3)

@@ -2,6 +2,7 @@
 
 Each side has its own process, so that peak memory and allocator settings are its own. They take turns, and
 the median round counts. Compiled code is cached, so a run with --rounds 0 makes the next one short.
+Without a folder of images, both the images and the weights are random, and no network is needed.
 """
 
 import argparse
@@ -13,9 +14,11 @@ from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
+import common
+import timm
 import torch
-from common import alternating, load_images, row, seconds, state_machine
-from peer import DEVICE, EAGER_FORMS, peer_attack
+from common import alternating, row, seconds, state_machine
+from peer import DEVICE, EAGER_FORMS, peer_on
 
 import spillover
 from spillover.core.goal import Goal
@@ -24,11 +27,27 @@ from spillover.core.sites import Window
 from spillover.engine.crafter import Crafter
 from spillover.graph.kernels import Int8Kernel, Kernel, _Packed
 
-load_images = cache(load_images)
 GROUPS = "int8 layers", "float layers"
 
 
-def peer_round(attack, data: Path, count: int, batch_size: int) -> float:
+@cache
+def load_images(data: Path | None, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    if data:
+        return common.load_images(data, count)
+    return torch.randint(256, (count, 3, 224, 224)) / 255, torch.randint(1000, (count,))
+
+
+def untrained(name: str) -> spillover.Classifier:
+    module = timm.create_model(name)
+    config = module.pretrained_cfg
+    return spillover.load_model(module, mean=config["mean"], std=config["std"], size=224)
+
+
+def peer_attack(data: Path | None, name: str, form: str, steps: int):
+    return peer_on(timm.create_model(name, pretrained=bool(data)), DEVICE, steps, form)
+
+
+def peer_round(attack, data: Path | None, count: int, batch_size: int) -> float:
     """Whole batches only."""
     images, labels = load_images(data, batch_size * -(-count // batch_size))
     batches = list(zip(images.split(batch_size), labels.split(batch_size), strict=True))
@@ -36,12 +55,15 @@ def peer_round(attack, data: Path, count: int, batch_size: int) -> float:
 
 
 @cache
-def tuned_peer(data: Path, name: str, sizes: tuple[int, ...], compiled_sizes: tuple[int, ...], steps: int):
+def tuned_peer(
+    data: Path | None, name: str, sizes: tuple[int, ...], compiled_sizes: tuple[int, ...], steps: int
+):
     """Every eager form is tried at the first size, and the best one at each size and compiled."""
     times = {}
+    torch.backends.cudnn.benchmark = True
 
     def tried(form: str, at: tuple[int, ...]) -> None:
-        attack = peer_attack(name, form, steps=1)
+        attack = peer_attack(data, name, form, steps=1)
         for size in at:
             times[form, size] = min(peer_round(attack, data, size, size) for _ in range(3))
 
@@ -50,10 +72,12 @@ def tuned_peer(data: Path, name: str, sizes: tuple[int, ...], compiled_sizes: tu
     eager = min(times, key=times.get)[0]
     tried(eager, sizes[1:])
     tried(f"{eager}+compiled", compiled_sizes)
-    print("The peer's ms per gradient:", {key: round(1000 * each) for key, each in times.items()}, flush=True)
+    print(
+        "The peer's ms per gradient:", {key: f"{1000 * each:.3g}" for key, each in times.items()}, flush=True
+    )
     form, size = min(times, key=times.get)
-    peer_attack(name, form, steps=1)(*load_images(data, size))
-    return peer_attack(name, form, steps=steps), form, size
+    peer_attack(data, name, form, steps=1)(*load_images(data, size))
+    return peer_attack(data, name, form, steps=steps), form, size
 
 
 def peer_side(options: argparse.Namespace, is_timed: bool) -> float | str:
@@ -65,14 +89,14 @@ def peer_side(options: argparse.Namespace, is_timed: bool) -> float | str:
 
 
 @cache
-def crafter_for(name: str, spec: str, steps: int, job: int, how: CraftOptions) -> Crafter:
-    model = spillover.load_model(name)
+def crafter_for(data: Path | None, name: str, spec: str, steps: int, job: int, how: CraftOptions) -> Crafter:
+    model = spillover.load_model(name) if data else untrained(name)
     return Crafter(spillover.attack(spec, steps=steps), [model], (3, 224, 224), job, DEVICE, how)
 
 
 def our_side(spec: str, precision: str, options: argparse.Namespace, is_timed: bool) -> float | str:
     how = CraftOptions(precision=precision, compile=options.compile)
-    crafter = crafter_for(options.surrogate, spec, options.steps, options.job, how)
+    crafter = crafter_for(options.data, options.surrogate, spec, options.steps, options.job, how)
     if is_timed:
         names = [""] * crafter.batch_size
         attack = lambda images, labels: crafter(images, Goal(labels), names)  # noqa: E731
@@ -123,7 +147,7 @@ def print_floors(name: str, steps: int, peer: float) -> None:
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--surrogate", required=True, help="a timm name")
     parser.add_argument("--attack", nargs="+", default=["auto", "mi"])
     parser.add_argument("--precision", nargs="+", default=["auto"])
