@@ -12,7 +12,7 @@ import pytest
 import servers
 import tiny
 import torch
-from helpers import CPU, contents
+from helpers import CPU, attacked, contents, crafter_of
 
 import spillover
 from spillover import SpilloverError
@@ -81,6 +81,13 @@ def test_an_exported_program_is_a_victim_and_a_surrogate_with_sites(exported, tm
         for each in (file, tiny.hybrid())
     )
     assert (ours == original).float().mean() > 0.99
+
+
+def test_an_exported_program_is_edited_on_the_cpu_whatever_the_device(exported, tmp_path):
+    (file := tmp_path / "model.pt2").write_bytes(exported.getvalue())
+    crafter = crafter_of(spillover.attack("fpr", steps=1), file, len(IMAGES), torch.device("meta"))
+    assert crafter.device == CPU
+    assert not torch.equal(attacked(crafter, IMAGES, torch.arange(7)).adversarial, IMAGES)
 
 
 def test_an_exported_program_with_a_fixed_batch_takes_any_number(tmp_path):

@@ -21,7 +21,7 @@ from spillover.engine.draws import has_own_code, seeded_draws
 from spillover.engine.fitting import at_resolution, fit, lost_edits
 from spillover.engine.loop import Snapshot, attack_batch, passes_per_member
 from spillover.engine.memory import Batching, keep_freed_memory
-from spillover.engine.network import Network
+from spillover.engine.network import Network, surrogates_device
 from spillover.engine.plan import Plan, Workload, check_precision, choose_batch_size
 from spillover.engine.surrogate import Surrogate, prepare
 from spillover.models.classifier import Classifier, require_same_classes
@@ -46,6 +46,12 @@ def network_of(classifier: Classifier, shape: Sequence[int], device: torch.devic
     return _remembered(classifier, "network", key, partial(Network, classifier, shape, device))
 
 
+def _networks_of(
+    classifiers: Sequence[Classifier], shape: Sequence[int], device: torch.device
+) -> list[Network]:
+    return [network_of(each, shape, surrogates_device(classifiers, device)) for each in classifiers]
+
+
 def release(*classifiers: Classifier) -> None:
     """Free their graphs and their prepared forms."""
     for classifier in classifiers:
@@ -63,7 +69,7 @@ class Adapted(NamedTuple):
 def adapted(
     attack: Attack, classifiers: Sequence[Classifier], shape: Sequence[int], device: torch.device
 ) -> Adapted:
-    return adapted_to(attack, [network_of(each, shape, device) for each in classifiers])
+    return adapted_to(attack, _networks_of(classifiers, shape, device))
 
 
 def adapted_to(attack: Attack, networks: Sequence[Network]) -> Adapted:
@@ -82,7 +88,7 @@ def require_fit(
     attack: Attack, classifiers: Sequence[Classifier], shape: Sequence[int], device: torch.device
 ) -> None:
     """Raise now what preparing the attack would: that it finds nowhere to act, or would never end."""
-    networks = [network_of(each, shape, device) for each in classifiers]
+    networks = _networks_of(classifiers, shape, device)
     attack = adapted_to(attack, networks).attack
     with seeded(0):
         fit(attack, at_resolution(attack, networks))
@@ -105,13 +111,14 @@ class Crafter:
     ) -> None:
         check_precision(options.precision)
         keep_freed_memory()
+        device = surrogates_device(classifiers, device)
         self.seed, self.device, self.dtype = options.seed, device, classifiers[0].dtype
         example = torch.empty(0, *shape, device=device)
         profiles = [classifier.require_surrogate(example) for classifier in classifiers]
         self.classes = profiles[0].classes
         for classifier, profile in zip(classifiers, profiles, strict=True):
             require_same_classes(classifier.name, profile.classes, self.classes)
-        networks = [network_of(each, shape, device) for each in classifiers]
+        networks = _networks_of(classifiers, shape, device)
         self.attack, _, self.warnings = attack, *_ = adapted_to(attack, networks)
         self._has_own_code, networks = has_own_code(attack), at_resolution(attack, networks)
         profiles = [network.profile for network in networks]

@@ -25,6 +25,11 @@ from spillover.models.outputs import to_scores
 from spillover.store.records import ModelEntry
 
 
+def surrogates_device(surrogates: Sequence[Classifier], device: torch.device) -> torch.device:
+    """An ONNX or .pt2 file computes on the CPU, so the states of the rules on its layers must lie there."""
+    return torch.device("cpu") if any(each.foreign for each in surrogates) else device
+
+
 class Network:
     """A frozen copy of a classifier on its device, for images of one shape. It is captured on first need."""
 

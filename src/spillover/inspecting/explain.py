@@ -20,7 +20,7 @@ from spillover.core.sites import DERIVED, SiteMap
 from spillover.core.streams import Streams
 from spillover.core.tensors import beside
 from spillover.engine.fitting import bind
-from spillover.engine.network import Network
+from spillover.engine.network import Network, surrogates_device
 from spillover.engine.plan import Workload
 from spillover.engine.surrogate import prepare
 from spillover.jobs.inputs import framing_for
@@ -69,7 +69,8 @@ def explain(
     with started(options) as job:
         classifier = load_model(surrogate)
         framing = framing_for(classifier, options, job.device, [source])
-        picture, network = framing.read(source), Network(classifier, framing.shape, job.device)
+        picture = framing.read(source)
+        network = Network(classifier, framing.shape, surrogates_device([classifier], job.device))
         images = picture[None].to(network.device, network.dtype)
         label = int(network.classifier(images).argmax())
         attributions = {title: _attribute(network, form, images, label) for title, form in forms.items()}

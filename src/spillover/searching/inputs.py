@@ -15,6 +15,7 @@ from spillover.core.files import exclusively, remove_leftovers, require_writable
 from spillover.core.options import Data, ModelLike, Models, SearchOptions, TuneOptions
 from spillover.core.tensors import to_levels
 from spillover.data.dataset import Dataset
+from spillover.engine.network import surrogates_device
 from spillover.jobs.inputs import checked_inputs
 from spillover.jobs.job import Job
 from spillover.models.classifier import Classifier
@@ -84,6 +85,7 @@ def search_inputs(
         len(items) >= _LEAST_IMAGES,
         f"A search needs at least {_LEAST_IMAGES} images, and does best with 200 or more.",
     )
+    job = replace(job, device=surrogates_device([classifier], job.device))
     like = torch.empty(0, *inputs.framing.shape, device=job.device)
     for each in validators:
         each.require_surrogate(like)

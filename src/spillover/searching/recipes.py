@@ -80,7 +80,9 @@ def tune(
         words += ["--targeted"] * options.targeted
         words += ["--resolution", str(options.resolution)] * (options.resolution < 1)
         cached = cached_file(
-            network_of(inputs.surrogate, inputs.shape, job.device).sighting.identity, options.targeted, eps
+            network_of(inputs.surrogate, inputs.shape, inputs.job.device).sighting.identity,
+            options.targeted,
+            eps,
         )
         own = cached.with_name(f"search-{short_hash(request)}.json")
         tuning = found_once(job, file or own, Tuning, request, partial(_find, inputs, shlex.join(words)))
