@@ -35,6 +35,8 @@ from spillover.store import cache
 aten = torch.ops.aten
 # An untrained network's outputs can lie so near the end of fp32's range that no digits are left to compare.
 _FAINTEST = 1e-30
+# What a branch leaves in a graph. Torch 2.11 reads its condition, but asserts nothing about it.
+_DECIDING = ("item", "_assert_scalar")
 
 
 @true_fp32()
@@ -92,7 +94,7 @@ def _export(model: nn.Module, example: Tensor) -> ExportedProgram:
     except GuardOnDataDependentSymNode:
         with torch._functorch.config.patch(fake_tensor_propagate_real_tensors=True):
             exported = export()
-        if any(operator_name(node) == "_assert_scalar" for node in image_dependent(_own_graph(exported))):
+        if any(operator_name(node) in _DECIDING for node in image_dependent(_own_graph(exported))):
             raise
         return exported
 
