@@ -32,7 +32,7 @@ def on_cuda(attack, model, **options):
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_device_agrees_with_the_cpu_and_leaves_the_model_there(device):
     model, attack = tiny.vit(), spillover.attack("mte", steps=2)
-    result = spillover.craft(attack, model, IMAGES, LABELS, device=device)
+    result = spillover.craft(attack, model, IMAGES, LABELS, device=device, precision="fp32")
     assert result.is_cpu and next(model.parameters()).is_cpu
     assert (
         result == spillover.craft(attack, model, IMAGES, LABELS, device="cpu", precision="fp32")

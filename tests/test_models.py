@@ -1,4 +1,4 @@
-import re
+import zipfile
 from argparse import Namespace
 from pathlib import Path
 from types import SimpleNamespace
@@ -198,16 +198,12 @@ def test_an_unclear_checkpoint_gets_its_reason(tmp_path):
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_the_advice_for_torchscript_works(tmp_path):
-    torch.jit.trace(tiny.cnn(), IMAGES).save(file := tmp_path / "model.pt")
-    with pytest.raises(SpilloverError, match="TorchScript") as refusal:
+def test_torchscript_is_refused_with_a_way_to_convert_it(tmp_path):
+    with zipfile.ZipFile(file := tmp_path / "model.pt", "w") as archive:
+        for name in ("data.pkl", "constants.pkl", "code/__torch__.py", "version"):
+            archive.writestr(f"model/{name}", "")
+    with pytest.raises(SpilloverError, match=r"is TorchScript.*torch\.onnx\.export"):
         load_model(file)
-    call = re.search(r"torch.jit.load\(.*?\)", str(refusal.value))[0]
-    (tmp_path / "own.py").write_text(f"import torch\ndef build():\n    return {call}\n")
-    model, labels = f"{tmp_path / 'own.py'}:build", tiny.predicted(tiny.cnn(), IMAGES)
-    assert spillover.evaluate(model, IMAGES, IMAGES, labels).clean_correct == 3
-    assert load_model(model).describe((3, 32, 32), IMAGES.device)["identity"]
 
 
 def test_timm_models_load_from_the_hub_and_from_a_folder(tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -18,7 +18,6 @@ from spillover.core import options as concerns
 from spillover.core.errors import require
 from spillover.core.keywords import Options, flag_of
 
-Result = TypeVar("Result")
 app = typer.Typer(
     help="Measure how well image classifiers stand up to adversarial examples.",
     no_args_is_help=True,
@@ -88,7 +87,7 @@ def _size(text: str) -> int | tuple[int, ...]:
     return int(text) if text.isdecimal() else tuple(map(int, text.split("x")))
 
 
-def watched(function: Callable[..., Result], *arguments: object, **options: object) -> Result:
+def watched[Result](function: Callable[..., Result], *arguments: object, **options: object) -> Result:
     """Call a library function, with a progress bar and torchrun's processes where it takes those.
 
     Whatever a user's model prints goes to stderr, so that stdout holds the result alone.

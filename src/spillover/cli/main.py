@@ -16,7 +16,14 @@ def tune_the_collector() -> None:
     # Importing torch and tracing a model make millions of lasting objects. Scanning them for cycles over
     # and over, and once more on exit, would take a third of a short job's time.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.register(_leave_uncollected)
+
+
+def _leave_uncollected() -> None:
+    gc.freeze()
+    # As the interpreter ends, Triton's bindings would report every uncollected object as a leak.
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def main() -> None:

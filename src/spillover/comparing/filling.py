@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from spillover.comparing.shelf import Shelved
 from spillover.core.attack import Attack
@@ -31,9 +31,6 @@ from spillover.reporting.page import write_page
 from spillover.store.records import ModelEntry, RunSettings
 from spillover.store.results import Results
 from spillover.store.run_folder import RunFolder
-
-Value = TypeVar("Value")
-Key = TypeVar("Key", bound=Hashable)
 
 
 class Source(NamedTuple):
@@ -72,7 +69,9 @@ class _Scoring(NamedTuple):
     class_names: tuple[str, ...]
 
 
-def grouped(values: Iterable[Value], key: Callable[[Value], Key]) -> dict[Key, list[Value]]:
+def grouped[Value, Key: Hashable](
+    values: Iterable[Value], key: Callable[[Value], Key]
+) -> dict[Key, list[Value]]:
     groups: dict[Key, list[Value]] = defaultdict(list)
     for value in values:
         groups[key(value)].append(value)

@@ -24,7 +24,7 @@ def paired_p(differences: np.ndarray) -> float:
             chances = np.outer(chances, np.exp(ways - count * math.log(2))).ravel()
         return min(float(chances[np.abs(sums) >= observed].sum()), 1)
     stream, sums = np.random.default_rng(0), np.zeros(_DRAWS)
-    for size, count in zip(sizes, counts, strict=True):
+    for size, count in zip(sizes, counts.tolist(), strict=True):
         sums += size * (2 * stream.binomial(count, 0.5, _DRAWS) - count)
     return (1 + int((np.abs(sums) >= observed).sum())) / (1 + _DRAWS)
 
@@ -32,6 +32,6 @@ def paired_p(differences: np.ndarray) -> float:
 def holm(ps: Sequence[float]) -> list[float]:
     """Adjusted for the number of tests, since among many rows one would differ by chance."""
     adjusted, highest = list(ps), 0.0
-    for rank, index in enumerate(np.argsort(ps)):
+    for rank, index in enumerate(np.argsort(ps).tolist()):
         adjusted[index] = highest = min(max(highest, (len(ps) - rank) * ps[index]), 1)
     return adjusted

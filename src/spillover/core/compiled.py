@@ -1,7 +1,6 @@
 """Forms of arithmetic that compile to fast CPU code."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,10 +8,9 @@ from torch import Tensor
 # Where the fraction below reaches 1.
 _SATURATED = 4.9717868
 _library = torch.library.Library("spillover", "FRAGMENT")
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def opaque(name: str) -> Callable[[Function], Function]:
+def opaque[Function: Callable[..., object]](name: str) -> Callable[[Function], Function]:
     """Offer a function as `torch.ops.spillover.NAME`, which the compiler leaves to torch's own kernels."""
 
     def register(function: Function) -> Function:

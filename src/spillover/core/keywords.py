@@ -5,11 +5,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from functools import wraps
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from spillover.core.errors import nearest
 
-Result = TypeVar("Result")
 FROM_COMMAND_LINE = ContextVar("from_command_line", default=False)
 
 
@@ -30,7 +29,7 @@ def option(default: object, text: str, flag: Any = str, metavar: str = "", shown
 class Options:
     """One concern's options. A command's options inherit from the concerns that it has."""
 
-    def into(self, kind: type[Result], **changes: object) -> Result:
+    def into[Result](self, kind: type[Result], **changes: object) -> Result:
         """The options that `kind` shares with these."""
         shared = {each.name for each in fields(kind)} & vars(self).keys()  # type: ignore[arg-type]
         return kind(**{name: getattr(self, name) for name in shared} | changes)
@@ -43,7 +42,7 @@ class Options:
         return cls(**keywords)
 
 
-def with_keywords(function: Callable[..., Result]) -> Callable[..., Result]:
+def with_keywords[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """Replace the parameter `options` by one keyword for each of its fields."""
     signature = inspect.signature(function)
     *own, last = signature.parameters.values()

@@ -2,17 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 from pydantic import ValidationError, validate_call
 
 from spillover.core.errors import SpilloverError, require, unknown
 from spillover.core.spec import Value
 
-Built = TypeVar("Built")
 
-
-def call_with_options(name: str, build: Callable[..., Built], options: Mapping[str, Value]) -> Built:
+def call_with_options[Built](name: str, build: Callable[..., Built], options: Mapping[str, Value]) -> Built:
     known = inspect.signature(build).parameters
     for option in options.keys() - known.keys():
         raise unknown(f"option of {name}", option, known)

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as distributed
 
 from spillover.core.errors import SpilloverError, first_line
 
-Value = TypeVar("Value")
 # A process may wait for another through a whole batch of the costliest attack.
 _LONGEST_WAIT = timedelta(days=1)
 
@@ -29,10 +28,10 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, work: Sequence[Value]) -> Sequence[Value]:
+    def share[Value](self, work: Sequence[Value]) -> Sequence[Value]:
         return work[self.rank :: self.size]
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every process's value, in order of rank. It returns once all have got here."""
         values = [value] * self.size
         if self.size > 1:
@@ -44,12 +43,12 @@ class Team:
                 ) from error
         return values
 
-    def gather_shares(self, results: Sequence[Value]) -> list[Value]:
+    def gather_shares[Value](self, results: Sequence[Value]) -> list[Value]:
         """The results for every `share`, back in the work's order."""
         shares = self.gather(results)
         return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
-    def of_leader(self, value: Value) -> Value:
+    def of_leader[Value](self, value: Value) -> Value:
         return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
 
     def wait(self) -> None:

@@ -5,12 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
-
-Source = TypeVar("Source")
-Result = TypeVar("Result")
 
 
 def io_workers(device: torch.device) -> int:
@@ -18,11 +14,11 @@ def io_workers(device: torch.device) -> int:
     return 1 if device.type == "cpu" else min(8, os.cpu_count() or 1)
 
 
-def in_batches(items: Sequence[Source], size: int) -> list[Sequence[Source]]:
+def in_batches[Source](items: Sequence[Source], size: int) -> list[Sequence[Source]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def read_ahead(
+def read_ahead[Source, Result](
     read: Callable[[Source], Result], sources: Iterable[Source], workers: int = 1
 ) -> Iterator[Result]:
     with ThreadPoolExecutor(workers) as pool:

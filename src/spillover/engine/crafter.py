@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -28,12 +28,11 @@ from spillover.models.classifier import Classifier, require_same_classes
 from spillover.models.tracing import seeded
 from spillover.store.records import Caution
 
-Value = TypeVar("Value")
 # Each loaded model keeps its graph and its last prepared form, so a loop of `craft` calls prepares once.
 _kept: WeakKeyDictionary[Classifier, dict[str, tuple[object, Any]]] = WeakKeyDictionary()
 
 
-def _remembered(classifier: Classifier, what: str, key: object, make: Callable[[], Value]) -> Value:
+def _remembered[Value](classifier: Classifier, what: str, key: object, make: Callable[[], Value]) -> Value:
     kept = _kept.setdefault(classifier, {})
     if what not in kept or kept[what][0] != key:
         kept.pop(what, None)

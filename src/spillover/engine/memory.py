@@ -5,11 +5,9 @@ import gc
 import platform
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import TypeVar
 
 from spillover.core.errors import OutOfMemoryError, is_out_of_memory
 
-Result = TypeVar("Result")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MADV_HUGEPAGE, _HUGE_HEAP = 14, 2**30 - 2**26
 
@@ -20,7 +18,7 @@ class Batching:
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def retry(self, work: Callable[[], Result]) -> Result:
+    def retry[Result](self, work: Callable[[], Result]) -> Result:
         """Repeat `work`, which must read `size` afresh, until it fits."""
         while True:
             try:
@@ -34,7 +32,7 @@ class Batching:
             gc.collect()
             self.size //= 2
 
-    def over(self, count: int, work: Callable[[slice], Result]) -> Iterator[Result]:
+    def over[Result](self, count: int, work: Callable[[slice], Result]) -> Iterator[Result]:
         start = 0
         while start < count:
             yield self.retry(lambda: work(slice(start, start + self.size)))  # noqa: B023

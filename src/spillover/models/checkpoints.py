@@ -52,9 +52,10 @@ def require_not_torchscript(path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             require(
                 not any(name.endswith("/constants.pkl") for name in archive.namelist()),
-                f"{path} is TorchScript, which is code, so it is not loaded unasked. If you trust it, give a "
-                f"factory, model.py:build, where build() returns torch.jit.load({str(path)!r}, 'cpu'). "
-                "Or export the original model to .pt2 or .onnx.",
+                f"{path} is TorchScript, which torch no longer loads. Export the original model to .pt2 or "
+                ".onnx. If this file is all you have, and you trust it, convert it with torch 2.14 or older: "
+                f"torch.onnx.export(torch.jit.load({str(path)!r}, 'cpu'), (images,), 'model.onnx', "
+                "dynamo=False).",
             )
 
 

@@ -95,7 +95,7 @@ class PatchOut:
 
     def mask(self, images: Tensor, streams: Streams) -> Tensor:
         rows, columns = (np.arange(size) // self.patch for size in images.shape[2:])
-        grid = rows[-1] + 1, columns[-1] + 1
+        grid = int(rows[-1]) + 1, int(columns[-1]) + 1
         ranks = streams.fractions(grid[0] * grid[1]).argsort(1)
         kept = (ranks < max(round(self.keep * ranks.shape[1]), 1)).reshape(-1, 1, *grid)
         return beside(images, kept.take(rows, 2).take(columns, 3))

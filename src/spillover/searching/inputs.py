@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ from spillover.searching.objective import SearchImages
 from spillover.store.resume import require_same
 from spillover.store.searches import ModelRecord, SearchedImages, SearchFile, SearchRequest, SearchSettings
 
-Found = TypeVar("Found", bound=SearchFile)
 _LEAST_IMAGES, _MOST_IMAGES, _BATCH = 4, 512, 16
 
 
@@ -111,7 +110,7 @@ def provenance(request: SearchRequest) -> tuple[ModelRecord, tuple[ModelRecord, 
     return ModelRecord(**request["surrogate"]), tuple(ModelRecord(**each) for each in request["validators"])
 
 
-def found_once(
+def found_once[Found: SearchFile](
     job: Job,
     file: Path | None,
     kind: type[Found],

@@ -30,7 +30,7 @@ class TpeSearch:
     """
 
     default_evaluations = 4_000
-    sampler: ClassVar[Any] = partial(optuna.samplers.TPESampler, n_startup_trials=8)
+    sampler: ClassVar[Any] = staticmethod(partial(optuna.samplers.TPESampler, n_startup_trials=8))
     rounds: ClassVar[Sequence[Round]] = WIDENING
 
     def __init__(self, task: Task) -> None:

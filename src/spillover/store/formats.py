@@ -5,18 +5,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from spillover.core.errors import SpilloverError, first_line, require
 from spillover.core.files import MAX_BYTES, write_text
 
-Record = TypeVar("Record")
-
 
 @dataclass(frozen=True)
-class Format(Generic[Record]):
+class Format[Record]:
     """`migrations` maps an older version to the function that raises its content by one version.
 
     `maker` is the command that makes a file which users name themselves. Such a file's size is limited.

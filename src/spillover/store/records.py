@@ -1,9 +1,8 @@
 """The records of a run folder. Keys that are not required are absent from some releases' files."""
 
-from typing import Literal, NamedTuple, NotRequired
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 from pydantic import with_config
-from typing_extensions import TypedDict
 
 from spillover.core.goal import Goal
 from spillover.store.formats import Format

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import Image
 from pydantic import TypeAdapter
@@ -39,7 +39,6 @@ from spillover.store.records import (
 )
 from spillover.store.resume import require_same
 
-Row = TypeVar("Row", Sample, Prediction)
 _PNG_END = b"IEND\xaeB`\x82"
 _TABLES: dict[type, TypeAdapter[Any]] = {
     Sample: TypeAdapter(list[Sample]),
@@ -196,7 +195,7 @@ class RunFolder:
         write_text(self.path / "predictions.csv", table)
         return self.write_summary({**summary, "victims": [*summary["victims"], entry]})
 
-    def _read_table(self, name: str, kind: type[Row]) -> list[Row]:
+    def _read_table[Row: (Sample, Prediction)](self, name: str, kind: type[Row]) -> list[Row]:
         with self._reading(name):
             text = (self.path / name).read_bytes().decode("utf-8-sig")
             rows = csv.DictReader(io.StringIO(text, newline=""))
