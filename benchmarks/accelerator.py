@@ -12,11 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # What these checks import beyond torch's own needs. Pip resolves the first group; the second would bring
 # torch along, and timm a hub client too.
 WITH_DEPENDENCIES = (
@@ -39,7 +41,7 @@ def pack(folder: Path, python: str) -> None:
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--dest={folder}"]
     download += [f"--python-version={python}", *(f"--platform={platform}" for platform in PLATFORMS)]
     subprocess.run([*download, *WITH_DEPENDENCIES], check=True)
-    subprocess.run([*download, "--no-deps", *ALONE], check=True)
+    subprocess.run([*download, "--no-deps", "--ignore-requires-python", *ALONE], check=True)
     sizes = [wheel.stat().st_size for wheel in folder.glob("*.whl")]
     print(f"{len(sizes)} wheels, {sum(sizes) / 2**20:.1f} MiB, in {folder}")
 
@@ -97,8 +99,13 @@ def check(device: str, small: bool, wheels: Path, seconds: float) -> list[list[s
     parts = INSTALL_PARTS * bool(packed) + METHOD_PARTS * len(METHODS) + TEST_PARTS
     with tempfile.TemporaryDirectory() as scratch:
         stages = Stages(Path(scratch), time.monotonic() + seconds, parts)
+        # The source runs uninstalled, but asks for its own version.
+        metadata = Path(scratch, "site", "spillover-0.dist-info", "METADATA")
+        metadata.parent.mkdir(parents=True)
+        metadata.write_text(f"Name: spillover\nVersion: {PROJECT['version']}\n")
         if packed:
             install = ("-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile")
+            install += ("--ignore-requires-python",)
             lines, fault = stages.run("wheels", INSTALL_PARTS, *install, f"--target={scratch}/site", *packed)
             stages.report("wheels", lines if fault else [f"{len(packed)} installed for this run"], fault)
         for method in METHODS:

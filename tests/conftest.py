@@ -25,6 +25,12 @@ torch.set_num_threads(1)
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{tempfile.gettempdir()}/spillover-tests-{getpass.getuser()}"
 
 
+def pytest_configure(config):
+    """The tests compare with a CPU's arithmetic and random draws, so only the device tests may see CUDA."""
+    if not any("test_accelerators" in each for each in config.args):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -1,4 +1,4 @@
-"""CUDA and MPS. Each test is skipped where its device is missing."""
+"""CUDA and MPS. Each test is skipped where its device is missing. For CUDA, name this file to pytest."""
 
 import pytest
 import tiny
