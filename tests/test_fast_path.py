@@ -175,6 +175,25 @@ def test_the_verdict_on_a_cpu_is_measured_once(monkeypatch):
     assert abilities.__wrapped__(CPU) == first
 
 
+def test_a_cpu_is_timed_on_one_thread_and_gets_its_threads_back(monkeypatch):
+    def seconds():
+        assert torch.get_num_threads() == 1
+        return {"plain": 4, "fp32": 4, "bf16": float("inf"), "int8": 2}
+
+    monkeypatch.setattr(hardware, "_best_seconds", seconds)
+    torch.set_num_threads(2)
+    try:
+        assert hardware._measure_cpu() == Abilities(
+            packed=True,
+            exact_int8=True,
+            fast_int8=True,
+            wide_vectors=torch.backends.cpu.get_cpu_capability() == "AVX512",
+        )
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+
+
 @pytest.mark.parametrize(
     ("machine", "width", "passes", "expected"),
     [

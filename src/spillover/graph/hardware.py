@@ -4,6 +4,7 @@ Feature flags mislead: bf16 may be emulated, or masked off by the environment. S
 timed once, and the verdict is kept on disk, which makes the choice the same on every later run.
 """
 
+import math
 import os
 import platform
 import time
@@ -66,8 +67,7 @@ def abilities(device: torch.device) -> Abilities:
     return measured
 
 
-@true_fp32()
-def _measure_cpu() -> Abilities:
+def _kernels() -> dict[str, Callable[[], object]]:
     weight, values, window = torch.ones(512, 512, 1, 1), torch.ones(1, 512, 1, 512), Window((1, 1))
     fp32, bf16, int8 = Kernel(weight, window), Kernel(weight.bfloat16(), window), Int8Kernel(weight, window)
     halves, levels = values.bfloat16(), values.to(torch.uint8)
@@ -80,23 +80,42 @@ def _measure_cpu() -> Abilities:
     with suppress(RuntimeError, AttributeError):
         if torch.allclose(int8(values), fp32(values), rtol=1e-3):
             kernels["int8"] = lambda: int8.kernel(levels, None, torch.float32)
-    seconds = dict.fromkeys(("plain", "fp32", "bf16", "int8"), float("inf"))
+    return kernels
+
+
+def _best_seconds() -> dict[str, float]:
+    """Infinite for a kernel that this processor lacks."""
+    seconds = dict.fromkeys(("plain", "fp32", "bf16", "int8"), math.inf)
+    # Where a kernel's buffers happen to lie can cost it a third of its speed, so each gets several places.
+    placements = [_kernels() for _ in range(5)]
     deadline = time.perf_counter() + 2
-    for _ in range(60):
+    for kernels in placements * 8:
         for name, kernel in kernels.items():
             start = time.perf_counter()
             kernel()
             seconds[name] = min(seconds[name], time.perf_counter() - start)
         if time.perf_counter() > deadline:
             break
+    return seconds
+
+
+@true_fp32()
+def _measure_cpu() -> Abilities:
+    # On a busy machine, threads wait for each other so long that every kernel seems equally slow.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        seconds = _best_seconds()
+    finally:
+        torch.set_num_threads(threads)
     if seconds["fp32"] > _CLEAR_GAIN * seconds["plain"]:
         return Abilities()  # oneDNN lacks instructions that torch's own products use.
     bf16_gain = seconds["fp32"] / seconds["bf16"]
     int8_gain = min(seconds["fp32"], seconds["bf16"]) / seconds["int8"]
     return Abilities(
         packed=True,
-        packed_bf16="bf16" in kernels,
-        exact_int8="int8" in kernels,
+        packed_bf16=seconds["bf16"] < math.inf,
+        exact_int8=seconds["int8"] < math.inf,
         fast_bf16=bf16_gain > _CLEAR_GAIN,
         fast_int8=int8_gain > _CLEAR_GAIN and bf16_gain < _MATRIX_UNIT_GAIN,
         wide_vectors=torch.backends.cpu.get_cpu_capability() == "AVX512",
