@@ -3,6 +3,7 @@ from argparse import Namespace
 from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pytest
 import timm
@@ -204,6 +205,14 @@ def test_torchscript_is_refused_with_a_way_to_convert_it(tmp_path):
             archive.writestr(f"model/{name}", "")
     with pytest.raises(SpilloverError, match=r"is TorchScript.*torch\.onnx\.export"):
         load_model(file)
+
+
+def test_a_model_loads_with_a_mirrors_endless_timeout(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    first = load_model("resnet18.a1_in1k")
+    # The hub's first request has a short timeout of its own, so only a later connection overflows.
+    huggingface_hub.close_session()
+    assert load_model("resnet18.a1_in1k").weights_hash() == first.weights_hash()
 
 
 def test_timm_models_load_from_the_hub_and_from_a_folder(tmp_path):

@@ -14,6 +14,13 @@ Loaded = tuple[nn.Module, dict[str, Any]]
 TIMM_SOURCES = ("hf-hub", "hf_hub", "local-dir")
 
 
+def bound_hub_timeout() -> None:
+    """Mirrors advise a timeout of decades, which overflows when the hub's client opens a connection."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+
+
 def from_timm(
     spec: str, pretrained: bool = True, entry: str | None = None, size: tuple[int, int] | None = None
 ) -> Loaded:

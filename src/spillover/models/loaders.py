@@ -24,7 +24,7 @@ from spillover.models.connection import Connection
 from spillover.models.exported import ExportedModel
 from spillover.models.factories import from_factory
 from spillover.models.foreign import Function
-from spillover.models.hubs import TIMM_SOURCES, Loaded, from_timm, from_torchvision
+from spillover.models.hubs import TIMM_SOURCES, Loaded, bound_hub_timeout, from_timm, from_torchvision
 from spillover.models.hugging_face import from_hugging_face
 from spillover.models.onnx_file import OnnxModel
 from spillover.models.preprocessing import PRESETS, checked_size
@@ -206,6 +206,7 @@ def _open(source: str, options: dict[str, Value], given: dict[str, Any], needs_h
         size = checked_size(given.get("size"), source)
         return from_timm(source, entry=_only_option("entry", options, source), size=size)
     call_with_options(source, _stated, options)
+    bound_hub_timeout()
     if (config := path / "config.json").is_file():
         is_timms = (
             "architecture" in json.loads(config.read_bytes())
