@@ -73,18 +73,19 @@ def test_a_loose_method_meets_three_baselines_and_a_new_victim_crafts_nothing(
 ):
     out, victims = tmp_path / "table", ["tiny:dimmer", models["a"], models["b"], models["c"]]
     attacks = ["noise", "fgsm", "pgd", "contrast"]
-    job = ["compare", data, "--import", mine, "--seeds", 3, "--eps", "12/255", "--steps", 2, "--out", out]
+    # These models see only brightness, so a second step could undo the first, as rounding decides.
+    job = ["compare", data, "--import", mine, "--seeds", 3, "--eps", "12/255", "--steps", 1, "--out", out]
     job += flags(surrogate=["tiny:dimmer", "tiny:Brightness"], attack=attacks, victim=victims)
     with counting(loaders, "_load") as load, counting(Victim, "__call__") as ask:
-        status, printed, _ = command(*job)
+        status, printed, errors = command(*job)
 
-    assert status == 0 and "mean over 3 seeds" in printed
+    assert status == 0 and "mean over 3 seeds" in printed, errors
     assert set(Counter(call.args[0] for call in load.call_args_list).values()) == {1}
     # Each victim sees the clean images once, and each of the 24 runs' adversarial ones.
     assert sum(len(call.args[1]) for call in ask.call_args_list) == 4 * (1 + 24) * 8
     rows = COMPARISON.read(out / "comparison.json")["rows"]
     assert [row["attack"] for row in rows] == attacks * 2
-    assert [row["gradients_per_image"] for row in rows[:4]] == [0, 2, 2, 4]
+    assert [row["gradients_per_image"] for row in rows[:4]] == [0, 1, 1, 2]
     for row in rows:
         scored = [Results.open(out / run).summary["victims"] for run in row["runs"]]
         rates = np.array([[each["success"] for each in seed] for seed in scored])
